@@ -1,0 +1,126 @@
+"""Unit atoms in groups, and the codes of rows under them."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dksvd.sparse.kernels import add_pull, aligned, pursue
+from dksvd.sparse.lanes import LANES
+from dksvd.sparse.threads import map_blocks, serial_blas
+
+_BLOCK_ROWS = 512
+_PULL_PARTS = 4
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Rows of moderate size scaled to length one, as float32. Zero rows stay zero."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    lengths[lengths == 0] = 1
+    return np.ascontiguousarray(rows / lengths[:, None], np.float32)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """X, sparse: each row's atoms and coefficients under each group. Unused places hold zeros."""
+
+    index: np.ndarray  # (rows, groups, sparsity)
+    value: np.ndarray  # (rows, groups, sparsity)
+    residual: np.ndarray  # (rows, groups), squared length
+
+    @staticmethod
+    def empty(rows: int, groups: int, sparsity: int) -> "Codes":
+        shape = (rows, groups, sparsity)
+        return Codes(
+            np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(shape[:2], np.float32)
+        )
+
+    def per_atom(self, amounts: np.ndarray, atoms: int) -> np.ndarray:
+        """Add up amounts, shaped like value, by the atom that each belongs to."""
+        return np.bincount(self.index.ravel(), amounts.ravel(), atoms)
+
+
+class Dictionary:
+    """Float32 atoms (atoms, features) of length one or zero; sizes cuts them into groups."""
+
+    def __init__(
+        self, atoms: np.ndarray, sizes: np.ndarray | None = None, order_recursive: bool = False
+    ) -> None:
+        self.atoms = np.require(atoms, np.float32, "CW")
+        self.starts = np.cumsum([0, *([len(atoms)] if sizes is None else sizes)], dtype=np.int64)
+        self.order_recursive = order_recursive
+        widest = int(np.diff(self.starts).max())
+        padded = -(-widest // LANES) * LANES
+        self.gram = aligned(len(atoms) * padded).reshape(len(atoms), padded)
+        with serial_blas():
+            for start, stop in pairwise(self.starts):
+                self._fill_gram(start, stop)
+
+    def _fill_gram(self, start: int, stop: int) -> None:
+        group, gram = self.atoms[start:stop], self.gram[start:stop, : stop - start]
+
+        def work(part: slice) -> None:
+            np.matmul(group[part], group[part].T, out=gram[part, part])
+            np.matmul(group[part], group[part.stop :].T, out=gram[part, part.stop :])
+            gram[part.stop :, part] = gram[part, part.stop :].T
+
+        map_blocks(work, len(group), 512)
+
+    def code(self, rows: np.ndarray, sparsity: int) -> Codes:
+        """Code float32 rows under every group."""
+        codes = Codes.empty(len(rows), len(self.starts) - 1, sparsity)
+
+        def work(part: slice) -> None:
+            out = codes.index[part], codes.value[part], codes.residual[part]
+            self.code_block(rows[part], *out)
+
+        map_blocks(work, len(rows), _BLOCK_ROWS)
+        return codes
+
+    def code_block(
+        self, rows: np.ndarray, index: np.ndarray, value: np.ndarray, residual: np.ndarray
+    ) -> None:
+        energies = np.einsum("ij,ij->i", rows, rows)
+        products = rows @ self.atoms.T
+        pursue(
+            products, energies, self.gram, self.starts, self.order_recursive, index, value, residual
+        )
+
+    def code_own(self, rows: np.ndarray, groups: np.ndarray, sparsity: int) -> Codes:
+        """Code each row under its own group alone."""
+        codes = Codes.empty(len(rows), 1, sparsity)
+        order = np.argsort(groups, kind="stable")
+
+        def work(part: slice) -> None:
+            members = order[part]
+            for run in np.split(members, np.flatnonzero(np.diff(groups[members])) + 1):
+                start, stop = self.starts[groups[run[0]] :][:2]
+                block, own = rows[run], Codes.empty(len(run), 1, sparsity)
+                pursue(
+                    block @ self.atoms[start:stop].T,
+                    np.einsum("ij,ij->i", block, block),
+                    self.gram[start:stop],
+                    np.array([0, stop - start]),
+                    self.order_recursive,
+                    own.index,
+                    own.value,
+                    own.residual,
+                )
+                codes.index[run] = np.where(own.value != 0, own.index + start, 0)
+                codes.value[run], codes.residual[run] = own.value, own.residual
+
+        map_blocks(work, len(rows), _BLOCK_ROWS)
+        return codes
+
+    def pull(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
+        """XᵀR (atoms, features), with each row's residual under each group weighted."""
+        rows, weight = np.require(rows, np.float32, "CW"), np.require(weight, np.float32, "CW")
+
+        def work(part: slice) -> np.ndarray:
+            pull = np.zeros_like(self.atoms)
+            index, value = codes.index[part], codes.value[part]
+            add_pull(rows[part], self.atoms, index, value, weight[part], pull)
+            return pull
+
+        parts = map_blocks(work, len(rows), max(4096, -(-len(rows) // _PULL_PARTS)))
+        return sum(parts[1:], parts[0]) if parts else np.zeros_like(self.atoms)

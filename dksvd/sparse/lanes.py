@@ -1,0 +1,106 @@
+"""A Numba type for LANES float32 values in registers.
+
+Left to itself LLVM vectorises only innermost loops, so OMP's sums go through memory at each term,
+which is four times slower. LLVM maps this type to the processor's own vectors, of any width.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core.cgutils import get_or_insert_function
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 32
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INT = ir.IntType(32)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+_lanes = _Lanes("Lanes")
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), _VECTOR.as_pointer())
+
+
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_VECTOR(None), number, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
+
+
+def _reduce(builder: Any, name: str, vector: Any) -> Any:
+    kind = ir.FunctionType(ir.FloatType(), [_VECTOR])
+    function = get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{name}.v{LANES}f32")
+    return builder.call(function, [vector], fastmath=("fast",))
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    """The values of a C-ordered float32 array from a flat offset on. Bounds are not checked."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args), align=4)
+
+    return _lanes(array, types.int64), build
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, values: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args), align=4)
+
+    return types.void(array, types.int64, _lanes), build
+
+
+@intrinsic
+def spread(_: Any, number: Any) -> Any:
+    """One number in every lane."""
+    return _lanes(types.float32), lambda context, builder, signature, args: _spread(builder, *args)
+
+
+@intrinsic
+def if_greater(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args[:2]), *args[2:])
+
+    return _lanes(_lanes, _lanes, _lanes, _lanes), build
+
+
+@intrinsic
+def first_best(_: Any, scores: Any, offsets: Any) -> Any:
+    """The least offset + lane among the lanes with the highest score."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        top = _spread(builder, _reduce(builder, "fmax", args[0]))
+        places = builder.fadd(args[1], _VECTOR([float(lane) for lane in range(LANES)]))
+        beaten = builder.fcmp_ordered("<", args[0], top)
+        first = _reduce(builder, "fmin", builder.select(beaten, _VECTOR(2.0**24), places))
+        return builder.fptosi(first, ir.IntType(64))
+
+    return types.int64(_lanes, _lanes), build
+
+
+def _define(symbol: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=("contract",))
+
+        return _lanes(_lanes, _lanes), build
+
+    @overload(symbol)
+    def typed(left, right):  # type: ignore[no-untyped-def]  # Numba wants the lambda's signature
+        return (lambda left, right: apply(left, right)) if left == right == _lanes else None
+
+
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
