@@ -15,3 +15,11 @@ MOST_NAME_BYTES = 256
 
 MOST_VALUES = 2**28
 """Atoms × features, which is also the length of the longest consensus vector."""
+
+MOST_SPARSITY = 256
+
+MOST_ROWS = 2**30
+"""Rows in the whole federation. It sets the fixed-point range of sums over all of them."""
+
+MOST_SHARED_ATOMS = 8_192
+"""Atoms of the method dksvd, whose first classifier needs a matrix of atoms × atoms."""

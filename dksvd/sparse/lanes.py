@@ -38,7 +38,9 @@ def _spread(builder: Any, number: Any) -> Any:
 
 def _reduce(builder: Any, name: str, vector: Any) -> Any:
     kind = ir.FunctionType(ir.FloatType(), [_VECTOR])
-    function = get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{name}.v{LANES}f32")
+    function = get_or_insert_function(
+        builder.module, kind, f"llvm.vector.reduce.{name}.v{LANES}f32"
+    )
     return builder.call(function, [vector], fastmath=("fast",))
 
 

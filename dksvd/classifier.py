@@ -1,0 +1,81 @@
+"""A trained dictionary with its decision rule."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from dksvd.features.embedding import Embedding
+from dksvd.limits import MOST_SPARSITY
+from dksvd.records import Array, Record
+from dksvd.sparse.dictionary import Dictionary
+
+ENERGY_FLOOR = 1e-3
+"""Added to squared residuals before their logarithm, so that a perfect fit is not infinitely sure."""
+
+NEVER = -1e4
+"""The logit of a class that had too few rows to learn from."""
+
+
+class Classifier(Record):
+    embedding: Embedding
+    atoms: Array  # (atoms, embedding.width), of length one, class after class
+    sizes: Array  # atoms that each class started with
+    sparsity: int = Field(ge=1, le=MOST_SPARSITY)
+    order_recursive: bool = False
+    # W of eq. 8, (atoms, classes). Without it, each class codes a row alone and least residual wins.
+    weights: Array | None = None
+    absolute: bool = False
+    sharpness: float = 1.0  # from scores to logits
+    bias: Array | None = None
+
+    def but(self, **changes: Any) -> Self:
+        changed = super().but(**changes)
+        changed.__dict__.pop("dictionary", None)
+        return changed
+
+    @cached_property
+    def dictionary(self) -> Dictionary:
+        groups = self.sizes if self.weights is None else None
+        return Dictionary(self.atoms, groups, self.order_recursive)
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, classes) for embedded rows; the highest wins."""
+        codes = self.dictionary.code(rows, self.sparsity)
+        if self.weights is None:
+            return -np.log(codes.residual + np.float32(ENERGY_FLOOR))
+        scores = np.einsum("rs,rsc->rc", codes.value[:, 0], self.weights[codes.index[:, 0]])
+        return np.abs(scores) if self.absolute else scores
+
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        logits = self.sharpness * self.scores(rows).astype(np.float64)
+        if self.bias is not None:
+            logits += self.bias
+        logits[:, self.sizes == 0] = NEVER
+        return logits
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        """The kernels do not check bounds, so a file must not get past here with wrong sizes."""
+        sizes, embedding = self.sizes, self.embedding
+        if sizes.ndim != 1 or sizes.dtype.kind != "i" or not len(sizes) or sizes.min() < 0:
+            raise ValueError("the atoms per class are not counts")
+        atoms, features = sum(sizes.tolist()), (embedding.gain.size,)
+        expected = [
+            (self.atoms, (atoms, embedding.width)),
+            (self.weights, (atoms, len(sizes))),
+            (self.bias, sizes.shape),
+            *((array, features) for array in (embedding.fill, embedding.center, embedding.gain)),
+        ]
+        for array, shape in expected:
+            if array is not None and (array.shape != shape or not np.isfinite(array).all()):
+                raise ValueError("an array has the wrong shape or is not finite")
+        if not atoms:
+            raise ValueError("there are no atoms")
+        return self
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    raised = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return raised / raised.sum(axis=-1, keepdims=True)

@@ -1,0 +1,183 @@
+"""Which columns a job uses: each site makes an offer, and the offers are merged."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from dksvd.data.table import Table, Texts, name_key, value_key
+from dksvd.errors import DksvdError, Refusal
+from dksvd.job import Job
+from dksvd.limits import MOST_CATEGORIES, MOST_CLASSES, MOST_FEATURES
+from dksvd.records import Record
+
+FEW_VALUES = 20
+"""A column with more distinct values than this at a site may hold names of people."""
+
+ColumnKind = Literal["number", "text", "identifier", "empty"]
+
+
+class Offer(Record):
+    """All that a site says about its file: no value and no count."""
+
+    label: str | None
+    columns: dict[str, ColumnKind]
+    ignored: tuple[str, ...] = ()  # the names in --ignore that match a column here
+    image_shape: tuple[int, int, int] | None = None
+
+
+class Columns(Record):
+    label: str | None  # None: dictionary learning without labels
+    numbers: tuple[str, ...]
+    texts: tuple[str, ...] = ()
+    identifiers: tuple[str, ...] = ()  # left out
+    image_shape: tuple[int, int, int] | None = None
+
+
+def column_names(table: Table) -> tuple[str, ...]:
+    return table.order or (*table.number_names, *table.texts)
+
+
+def find_column(table: Table, wanted: str) -> str | None:
+    """The table's own spelling of a column given by name or, failing that, by position."""
+    names, key = column_names(table), name_key(wanted)
+    for name in (*table.texts, *names):
+        if name_key(name) == key:
+            return name
+    if key.removeprefix("-").isdecimal() and 1 <= abs(place := int(key)) <= len(names):
+        return names[place - 1 if place > 0 else place]
+    return None
+
+
+def need_column(table: Table, wanted: str, option: str) -> str:
+    found = find_column(table, wanted)
+    if found is None:
+        raise Refusal(f"the data has no column {wanted!r}, which {option} names")
+    return found
+
+
+def column_texts(table: Table, name: str) -> Texts:
+    if name in table.texts:
+        return table.texts[name]
+    return Texts.of(table.numbers[:, table.number_names.index(name)])
+
+
+def label_column(table: Table, job: Job) -> str | None:
+    if job.label is not None and table.label is None:
+        return need_column(table, job.label, "--label")
+    if table.label is None and job.method != "ksvd":
+        raise Refusal("name the class column with --label, by its name or position (-1 is last)")
+    if table.label not in table.texts and job.method != "ksvd":
+        raise Refusal("the data has no labels y; only --method ksvd learns without them")
+    return table.label if table.label in table.texts else None
+
+
+def make_offer(table: Table, job: Job) -> Offer:
+    label = label_column(table, job)
+    if label is not None and not job.classes:
+        distinct, rows = _variety(column_texts(table, label))
+        if distinct > MOST_CLASSES or distinct > max(FEW_VALUES, 0.9 * rows):
+            raise Refusal(
+                f"the label column {label!r} has too many distinct values to be classes: name "
+                f"another with --label, or list up to {MOST_CLASSES:,} classes with --classes"
+            )
+    unused = {label, *(find_column(table, name) for name in job.ignore)}
+    if job.group is not None:
+        unused.add(need_column(table, job.group, "--group"))
+    categorical = {need_column(table, name, "--categorical") for name in job.categorical}
+
+    empty = {
+        table.number_names[place]
+        for place in np.flatnonzero(np.isnan(table.numbers[:1]).any(axis=0))
+        if np.isnan(table.numbers[:, place]).all()
+    }
+    columns: dict[str, ColumnKind] = {}
+    for name in column_names(table):
+        if name in unused:
+            continue
+        if name in table.faults and name not in categorical:
+            raise Refusal(
+                f"column {name!r} mixes numbers and text: correct it, declare the text with "
+                "--missing, or use --ignore or --categorical"
+            ) from DksvdError(table.faults[name])
+        if name in empty:
+            columns[name] = "empty"
+        elif name in table.texts or name in categorical:
+            distinct, rows = _variety(column_texts(table, name))
+            most = FEW_VALUES if job.epsilon else min(MOST_CATEGORIES, max(FEW_VALUES, rows / 2))
+            columns[name] = "identifier" if distinct > most else "text"
+        else:
+            columns[name] = "number"
+    ignored = tuple(name for name in job.ignore if find_column(table, name))
+    return Offer(label=label, columns=columns, ignored=ignored, image_shape=table.image_shape)
+
+
+def _variety(texts: Texts) -> tuple[int, int]:
+    """Distinct values, and rows that have one."""
+    counts = np.bincount(texts.codes[texts.codes >= 0])
+    held = np.flatnonzero(counts)[: 10 * MOST_CLASSES]
+    return len({value_key(texts.values[code]) for code in held}), int(counts.sum())
+
+
+def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
+    """Merge the sites' offers, keeping the first site's order and spelling."""
+    (first_site, first), *others = offers.items()
+    for site, offer in others:
+        if offer.image_shape != first.image_shape:
+            raise DksvdError(
+                f"{site} has {_shape(offer)} but {first_site} has {_shape(first)}: "
+                "give all sites images of one size"
+            )
+        if name_key(offer.label or "") != name_key(first.label or ""):
+            raise DksvdError(
+                f"the label is column {offer.label!r} at {site} but {first.label!r} at "
+                f"{first_site}: give it one name, or the files the same number of columns"
+            )
+    # With a mistyped name, the job would train on a column that was meant to stay out.
+    for name in job.ignore:
+        if not any(name in offer.ignored for offer in offers.values()):
+            raise DksvdError(f"no site has a column {name!r}, which --ignore names")
+
+    spelling: dict[str, str] = {}
+    kinds: dict[str, dict[str, ColumnKind]] = {}
+    for site, offer in offers.items():
+        for name, kind in offer.columns.items():
+            kinds.setdefault(spelling.setdefault(name_key(name), name), {})[site] = kind
+    chosen: dict[ColumnKind, list[str]] = {"number": [], "text": [], "identifier": [], "empty": []}
+    for name, at in kinds.items():
+        chosen[_merged_kind(name, at, offers)].append(name)
+
+    if not 1 <= (count := len(chosen["number"]) + len(chosen["text"])) <= MOST_FEATURES:
+        raise DksvdError(f"there are {count:,} usable columns; the limit is 1 to {MOST_FEATURES:,}")
+    whole_images = first.image_shape and np.prod(first.image_shape) == len(chosen["number"])
+    return Columns(
+        label=first.label,
+        numbers=tuple(chosen["number"]),
+        texts=tuple(chosen["text"]),
+        identifiers=tuple(chosen["identifier"]),
+        image_shape=first.image_shape if whole_images else None,
+    )
+
+
+def _merged_kind(name: str, at: dict[str, ColumnKind], offers: Mapping[str, Offer]) -> ColumnKind:
+    holder = {kind: site for site, kind in at.items()}
+    if "identifier" in holder and "number" not in holder:
+        return "identifier"
+    if lacking := [site for site in offers if site not in at]:
+        alike = difflib.get_close_matches(name, offers[lacking[0]].columns, 1, 0.8)
+        hint = f" (it has {alike[0]!r})" if alike and not name.isdecimal() else ""
+        raise DksvdError(
+            f"column {name!r} is at {next(iter(at))} but not at {', '.join(lacking)}{hint}: "
+            "add or rename it there, or leave it out with --ignore"
+        )
+    if "number" in holder and (worded := holder.get("text") or holder.get("identifier")):
+        raise DksvdError(
+            f"column {name!r} holds numbers at {holder['number']} but text at {worded}: "
+            "write it one way, or use --categorical or --ignore"
+        )
+    return "number" if "number" in holder else "text" if "text" in holder else "empty"
+
+
+def _shape(offer: Offer) -> str:
+    return "×".join(map(str, offer.image_shape)) + " images" if offer.image_shape else "flat rows"

@@ -1,0 +1,1 @@
+"""What is learned about the columns before any method runs."""

@@ -1,0 +1,152 @@
+"""A dictionary for each class: the whole of cloud K-SVD, and the start of the other methods."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dksvd.classifier import Classifier
+from dksvd.errors import Refusal
+from dksvd.features.census import least_class
+from dksvd.features.embedding import Embedding, likely_scaling, make_embedding
+from dksvd.job import Job
+from dksvd.limits import MOST_ATOMS, MOST_VALUES
+from dksvd.methods.block_update import Batch, block_update, near
+from dksvd.methods.per_atom import per_atom_update
+from dksvd.privacy.releases import Kind, Release
+from dksvd.sparse.dictionary import unit_rows
+from dksvd.training.site import Part, Site, batch_limit
+from dksvd.training.stage import Stage, Summing, shared_random
+from dksvd.training.state import State
+
+SCHEDULES = {"block": block_update, "per-atom": per_atom_update}
+_ROWS_PER_ATOM = 8  # support: with fewer, atoms would come to resemble single rows
+
+
+@dataclass(frozen=True)
+class Shape:
+    embedding: Embedding
+    sizes: np.ndarray  # atoms for each class
+    sparsity: int
+    order_recursive: bool = False
+
+
+def share_atoms(job: Job, state: State, each: int) -> np.ndarray:
+    """Atoms for each class: --atoms split evenly, or else each, as far as its rows allow."""
+    assert state.census is not None
+    counts = state.census.counts
+    learned = counts >= least_class(job, state.census.noise)
+    classes = int(learned.sum())
+    if job.atoms is not None and job.atoms < classes:
+        raise Refusal(f"--atoms is {job.atoms}, but each of the {classes} classes needs one")
+    total = job.atoms or min(each * classes, MOST_ATOMS)
+    even = total // classes + (np.cumsum(learned) <= total % classes)
+    if job.protected or job.atoms is None:
+        even = np.minimum(even, np.maximum(1, state.census.training // _ROWS_PER_ATOM))
+    return np.where(learned, even, 0).astype(np.int64)
+
+
+def usual_shape(job: Job, state: State) -> Shape:
+    """The paper's 100 atoms a class and sparsity 10, or fewer for few features or rows."""
+    assert state.moments is not None
+    scaling = likely_scaling(state.moments) if job.scaling == "auto" else job.scaling
+    embedding, sizes = make_embedding(state.moments, scaling), share_atoms(job, state, 100)
+    sparsity = job.sparsity or int(np.clip(min(embedding.width // 5, sizes.max() // 2), 1, 10))
+    return Shape(embedding, sizes, sparsity)
+
+
+def describe(job: Job, state: State, classifier: Classifier) -> State:
+    """Say what was chosen, and which classes could not be learned."""
+    atoms, sizes = len(classifier.atoms), classifier.sizes
+    cut = f" (the rows do not support {job.atoms:,})" if job.atoms and atoms < job.atoms else ""
+    state = state.noting(
+        f"Using {atoms:,} atoms{cut}, sparsity {classifier.sparsity} and scaling "
+        f"'{classifier.embedding.scaling}'."
+    )
+    unlearned = [
+        name for name, size in zip(state.encoding.classes, sizes, strict=False) if not size
+    ]
+    if unlearned:
+        state = state.noting(
+            f"Too few rows to learn from, so never predicted: class {', '.join(unlearned)}."
+        )
+    return state
+
+
+def class_rates(state: State, sizes: np.ndarray, rows: float) -> np.ndarray:
+    """Sampling rates that give about so many rows in all, shared among classes as the atoms are."""
+    assert state.census is not None
+    counts = np.maximum(state.census.training, 1)
+    rates = np.ones(len(sizes)) if counts.sum() <= rows else rows * sizes / sizes.sum() / counts
+    return np.where(sizes > 0, np.minimum(rates, 1), 0)
+
+
+def first_atoms(
+    site: Site, state: State, shape: Shape, part: Part = "train"
+) -> Summing[Classifier]:
+    """Each class's mean plus seeded noise. No row is ever made an atom."""
+    sizes, width = shape.sizes, shape.embedding.width
+    if sizes.sum() * width > MOST_VALUES:
+        raise Refusal(f"atoms × features is over the limit of {MOST_VALUES:,}: lower --atoms")
+    rates = class_rates(state, sizes, batch_limit(width) / 4)
+    rows = site.rows(state, part).sample(rates, state.step)
+    embedded, learned = rows.embedded(shape.embedding), np.flatnonzero(sizes)
+    sums = np.stack([embedded[rows.labels == label].sum(axis=0, dtype=float) for label in learned])
+    total = yield Release(Kind.CLASS_MEANS, sums, bound=1, blur=1 / math.sqrt(width))
+    means = np.repeat(unit_rows(total.values), sizes[learned], axis=0)
+    return Classifier(
+        embedding=shape.embedding,
+        atoms=near(means, 0.5, shared_random(site.job, state)),
+        sizes=sizes,
+        sparsity=shape.sparsity,
+        order_recursive=shape.order_recursive,
+    )
+
+
+def start(site: Site, state: State) -> Summing[State]:
+    classifier = yield from first_atoms(site, state, usual_shape(site.job, state))
+    return describe(site.job, state.but(classifier=classifier), classifier)
+
+
+def iterate(site: Site, state: State, repeats: int, rows: float, part: Part) -> Summing[State]:
+    """Code each row with its own class's atoms (eq. 13), then update them."""
+    assert state.classifier is not None and state.census is not None
+    classifier, job = state.classifier, site.job
+    rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
+    batch = site.rows(state, part).sample(rates, state.step)
+    embedded = batch.embedded(classifier.embedding)
+    codes = classifier.dictionary.code_own(embedded, batch.labels, classifier.sparsity)
+    size = Batch(rates @ state.census.counts, repeats * rates.max())
+    atoms, loss = yield from SCHEDULES[job.schedule](
+        job, classifier.dictionary, embedded, codes, size, shared_random(job, state)
+    )
+    return state.but(classifier=classifier.but(atoms=atoms)).charting("K-SVD residual", loss)
+
+
+def shake(job: Job, state: State) -> State:
+    """In place of a skipped step: move the atoms, so that the next sum is not the same sum."""
+    assert state.classifier is not None
+    atoms = near(state.classifier.atoms, 0.05, shared_random(job, state))
+    return state.but(classifier=state.classifier.but(atoms=atoms))
+
+
+def sums_per_step(job: Job, atoms: int) -> int:
+    return 1 + (atoms * job.power_steps if job.schedule == "per-atom" else 1)
+
+
+def ksvd_stage(
+    job: Job,
+    state: State,
+    repeats: int,
+    rows: float = math.inf,
+    part: Part = "train",
+    budget: float = 1.0,
+) -> Stage:
+    """Iterations of per-class K-SVD on state.classifier, each on about so many rows."""
+    sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
+    step = partial(iterate, repeats=repeats, rows=rows, part=part)
+    return Stage("K-SVD", step, repeats, budget, sums, skip=shake)
+
+
+START = Stage("first atoms", start, budget=0.03)

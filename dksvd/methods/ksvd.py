@@ -1,0 +1,18 @@
+"""Cloud K-SVD, the paper's baseline: a dictionary for each class, and the least residual wins.
+
+Without labels all rows are one class, and this is plain federated dictionary learning.
+"""
+
+from dksvd.job import Job
+from dksvd.methods import calibration
+from dksvd.methods.class_dictionaries import START, ksvd_stage
+from dksvd.training.stage import Stage
+from dksvd.training.state import State
+
+Memory = None
+
+
+def stages(job: Job, state: State) -> list[Stage]:
+    repeats = (job.warmup or 0) + (30 if job.iterations is None else job.iterations)
+    learning = [START, ksvd_stage(job, state, repeats)]
+    return [*learning, calibration.STAGE] if state.encoding.classes else learning

@@ -1,0 +1,1 @@
+"""What leaves a site, and the masks and noise that cover it."""

@@ -1,0 +1,60 @@
+"""Everything that a method can send out of a site is a Release, of one of these kinds.
+
+A step yields a Release and gets back its Sum over all sites. It has no other way out. Between the
+two, dksvd.consensus.summing adds the noise and the masks.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from dksvd.limits import MOST_ROWS
+
+LEAST_ROWS = 5
+"""Support: no name, class mean or atom is summed unless this many rows in all stand behind it."""
+
+
+class Kind(IntEnum):
+    """Mirrors the list in site.proto, which says what each holds."""
+
+    NAME_COUNTS = 1
+    NAMES = 2
+    CLASS_COUNTS = 3
+    HISTOGRAMS = 4
+    MOMENTS = 5
+    COVARIANCE = 6
+    CLASS_MEANS = 7
+    USAGE = 8
+    ATOMS = 9
+    REGRESSION = 10
+    VALIDATION = 11
+    EVALUATION = 12
+
+
+@dataclass(frozen=True)
+class Release:
+    """One site's contribution to one sum."""
+
+    kind: Kind
+    values: np.ndarray
+    bound: float  # the most that adding or removing one row moves values, in Euclidean length
+    blur: float  # default protection: the standard deviation of the noise on each summed value
+    share: float = 1.0  # --epsilon: the part of its step's privacy budget that this sum spends
+    rows: float = MOST_ROWS  # no site has more rows in this sum; few rows allow 32-bit words
+
+
+@dataclass(frozen=True)
+class Sum:
+    values: np.ndarray  # float32 or float64, shaped like the release
+    noise: float  # the standard deviation of the noise in each value
+
+
+def clip_factors(lengths: np.ndarray, bound: float) -> np.ndarray:
+    """What to multiply each row's contribution by, so that none is longer than bound."""
+    return bound / np.maximum(lengths, bound)
+
+
+def whole_run(passes: float) -> float:
+    """Noise grows by this factor in long runs, so that averaging a run never gains over 8×."""
+    return max(1.0, passes / 64) ** 0.5

@@ -1,0 +1,39 @@
+"""Secret random numbers: AES-256 in counter mode."""
+
+import hashlib
+import hmac
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+_ZEROS = memoryview(bytes(1 << 20))
+
+
+def fill_secretly(key: bytes, number: int, out: np.ndarray) -> np.ndarray:
+    """Fill a flat array with the key's stream of that number. Streams never overlap."""
+    stream = Cipher(algorithms.AES(key), modes.CTR(number.to_bytes(8) + bytes(8))).encryptor()
+    target = out.data.cast("B")
+    for start in range(0, len(target), len(_ZEROS)):
+        part = target[start : start + len(_ZEROS)]
+        stream.update_into(_ZEROS[: len(part)], part)
+    return out
+
+
+def content_key(secret: bytes, context: str, values: np.ndarray) -> bytes:
+    """Equal for a retry of the same content, whose noise must repeat, and unrelated otherwise."""
+    content = hashlib.sha256(np.ascontiguousarray(values).data).digest()
+    return hmac.digest(secret, context.encode() + content, "sha256")
+
+
+def secret_normals(key: bytes, count: int) -> np.ndarray:
+    """Standard normal float32 values, by Box and Muller. NumPy's generators can be predicted."""
+    words = fill_secretly(key, 0, np.empty(count + count % 2, np.uint32))
+    radius, angle = normals = words.astype(np.float32).reshape(2, -1)
+    radius += 0.5
+    radius *= 2.0**-32
+    length = np.sqrt(-2 * np.log(radius))
+    angle *= 2 * np.pi * 2.0**-32
+    np.cos(angle, out=radius)
+    np.sin(angle, out=angle)
+    normals *= length
+    return normals.ravel()[:count]

@@ -1,0 +1,33 @@
+"""The last step: the federation's figures on rows that took no part in training."""
+
+import numpy as np
+
+from dksvd.metrics import Tally
+from dksvd.privacy.releases import Kind, Release
+from dksvd.training.site import Site
+from dksvd.training.stage import Stage, Summing
+from dksvd.training.state import State
+
+
+def own_tally(site: Site, state: State, bins: int) -> Tally:
+    assert state.classifier is not None
+    classifier, tally = state.classifier, Tally(state.encoding.classes, bins)
+    for block in site.rows(state, "test").blocks():
+        tally.add(block.labels, classifier.logits(block.embedded(classifier.embedding)))
+    return tally
+
+
+def evaluate(site: Site, state: State) -> Summing[State]:
+    assert state.census is not None
+    if not state.encoding.classes:
+        return state
+    # Each bin of the ROC curve gets noise, so few rows get few bins.
+    rows = state.census.counts.sum() * state.census.test_share
+    bins = int(np.clip(rows / 10, 10, 256)) if site.job.protected else 4096
+    tally = own_tally(site, state, bins)
+    total = yield Release(Kind.EVALUATION, tally.counts, Tally.BOUND, blur=1)
+    tally.counts = total.values
+    return state.but(evaluation=tally.evaluation(total.noise))
+
+
+STAGE = Stage("evaluation", evaluate, skip=lambda job, state: state)

@@ -1,0 +1,123 @@
+"""All sites in one process, over in-memory links. With one site this is centralised training."""
+
+import secrets
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from dksvd.consensus.mixing import Exchange, Exchanges
+from dksvd.consensus.plan import MixingPlan
+from dksvd.consensus.summing import Summer
+from dksvd.data.columns import agree, make_offer
+from dksvd.data.table import Table
+from dksvd.errors import Refusal
+from dksvd.job import Job
+from dksvd.model import Model, make_model
+from dksvd.privacy.masks import Masks
+from dksvd.sparse.threads import serial_blas
+from dksvd.training.progress import OnProgress, progress_of
+from dksvd.training.site import Site
+from dksvd.training.trainer import Trainer, first_state
+
+Observer = Callable[[str, str, Exchange], None]
+"""Told the sender, the receiver and the exchange of every vector sent."""
+
+
+@contextmanager
+def _speaking_for(site: str) -> Iterator[None]:
+    """The caller owns all the rows here, so a refusal can come with its private cause."""
+    try:
+        yield
+    except Refusal as refusal:
+        cause = f" ({refusal.__cause__})" if refusal.__cause__ else ""
+        raise Refusal(f"{site}: {refusal}{cause}") from None
+
+
+class LocalFederation:
+    def __init__(
+        self, sites: Mapping[str, Site], plan: MixingPlan, observer: Observer | None = None
+    ) -> None:
+        self.plan, self.observer = plan, observer
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.bytes: Counter[str] = Counter()
+        job, offers = sites[plan.sites[0]].job, {}
+        for name, site in sites.items():
+            with _speaking_for(site.table.source):
+                offers[name] = make_offer(site.table, job)
+        state = first_state(job, agree(offers, job))
+        # On the tree masks cancel to the bit, so they are worth their time only to an observer.
+        masks = _all_masks(plan) if job.protected and (observer or plan.momenta) else {}
+        self.trainers = {
+            name: Trainer(
+                site, Summer(name, plan, job, secrets.token_bytes(32), masks.get(name)), state
+            )
+            for name, site in sites.items()
+        }
+        self.first = self.trainers[plan.sites[0]]
+
+    def run(self, on_progress: OnProgress | None = None) -> None:
+        while not self.first.finished:
+            if on_progress:
+                on_progress(progress_of(self.first))
+            self.step()
+
+    def step(self) -> None:
+        with self._timing("coding"):
+            for trainer in self.trainers.values():
+                trainer.code()
+        for phase, work in ("consensus", Trainer.consensus), ("update", Trainer.update):
+            with self._timing(phase):
+                self._deliver(phase, {name: work(own) for name, own in self.trainers.items()})
+
+    @contextmanager
+    def _timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with serial_blas():
+            yield
+        self.seconds[phase] += time.perf_counter() - start
+
+    def _deliver(self, phase: str, running: dict[str, Exchanges[None]]) -> None:
+        """Run each site until it has to wait, in turn, until all are done."""
+        links: dict[tuple[str, str], deque[np.ndarray]] = defaultdict(deque)
+        waiting: dict[str, Exchange] = {}
+        while running:
+            ready = [
+                name
+                for name in running
+                if name not in waiting or all(links[peer, name] for peer in waiting[name].wait_for)
+            ]
+            assert ready, "the sites disagree on the sums of a step"
+            for name in ready:
+                try:
+                    if name in waiting:
+                        arrived = [links[peer, name].popleft() for peer in waiting[name].wait_for]
+                        waiting[name] = running[name].send(arrived)
+                    else:
+                        waiting[name] = next(running[name])
+                except StopIteration:
+                    del running[name]
+                    continue
+                for peer in waiting[name].send_to:
+                    links[name, peer].append(waiting[name].vector)
+                    self.bytes[phase] += waiting[name].vector.nbytes
+                    if self.observer:
+                        self.observer(name, peer, waiting[name])
+
+
+def _all_masks(plan: MixingPlan) -> dict[str, Masks]:
+    keys = {name: X25519PrivateKey.generate() for name in plan.sites}
+    roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
+    return {name: Masks(name, key, roster, b"new keys") for name, key in keys.items()}
+
+
+def fit(
+    table: Table, job: Job, test_table: Table | None = None, on_progress: OnProgress | None = None
+) -> Model:
+    """Train on one table."""
+    alone = LocalFederation({"local": Site(job, table, test_table)}, MixingPlan(sites=("local",)))
+    alone.run(on_progress)
+    return make_model(job, alone.first.state)

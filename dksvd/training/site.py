@@ -1,0 +1,199 @@
+"""A site's own rows, as steps see them: split into parts, sampled, and converted on demand.
+
+A row's part and batches follow from a hash of its content, not from its place in a file. So they
+are the same however the rows are divided among sites.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from dksvd.data.columns import column_texts, label_column, need_column
+from dksvd.data.encoding import EncodedTable, Encoding
+from dksvd.data.table import Table, value_key
+from dksvd.features.embedding import Embedding
+from dksvd.features.patches import PatchFeatures
+from dksvd.job import Job
+from dksvd.sparse.threads import map_blocks
+from dksvd.training.state import State
+
+Part = Literal["train", "validation", "learning", "test"]
+"""learning is train and validation together."""
+
+_BLOCK_VALUES = 2**18
+_KEPT_VALUES = 2**25
+_LEAST_TO_SPARE = 12  # a smaller class needs all its rows for training
+
+
+def batch_limit(width: int) -> int:
+    """The most rows, in the whole federation, that one step should convert at once."""
+    return min(65_536, max(4096, 2**24 // width))
+
+
+def _uniform(keys: np.ndarray, *salt: int) -> np.ndarray:
+    """A number in [0, 1) for each key, by the SplitMix64 finaliser."""
+    mixed = keys + np.random.SeedSequence(salt).generate_state(1, np.uint64)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return (mixed >> np.uint64(11)) * 2.0**-53
+
+
+class _Source:
+    """One table under one encoding."""
+
+    def __init__(self, table: Table, encoding: Encoding, job: Job) -> None:
+        self.encoded, self.job = EncodedTable(table, encoding), job
+        self.block = max(64, _BLOCK_VALUES // encoding.width)
+        column = label_column(table, job)
+        unlabelled = np.zeros(len(table), np.int32)
+        self.labels = unlabelled if column is None else encoding.labels(table, column)
+        self._patched: tuple[PatchFeatures, np.ndarray] | None = None
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        factors = np.random.PCG64(0).random_raw(self.encoded.encoding.width + 2) | np.uint64(1)
+
+        def hashed(part: slice) -> np.ndarray:
+            with np.errstate(over="ignore"):
+                values = np.fmin(self.encoded.matrix(part), np.inf, dtype=np.float32)
+            return np.einsum("ij,j->i", values.view(np.uint32), factors[2:])
+
+        parts = map_blocks(hashed, len(self.labels), self.block)
+        keys = np.concatenate([np.zeros(0, np.uint64), *parts])
+        keys += self.labels.astype(np.uint64) * factors[0]
+        # Copies of a row are numbered, or a table of few distinct rows would lose some whole.
+        order = np.argsort(keys, kind="stable")
+        copy = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+        keys[order] += copy.astype(np.uint64) * factors[1]
+        return keys
+
+    @cached_property
+    def draws(self) -> np.ndarray:
+        """What decides each row's part; the rows of a group share it."""
+        keys, table = self.keys, self.encoded.table
+        if self.job.group is not None:
+            groups = column_texts(table, need_column(table, self.job.group, "--group"))
+            names = [value_key(value).encode() for value in (*groups.values, "")]
+            hashes = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
+            keys = np.where(groups.codes < 0, keys, np.frombuffer(hashes, np.uint64)[groups.codes])
+        return _uniform(keys, self.job.seed)
+
+    def features(self, index: np.ndarray, patches: PatchFeatures | None) -> np.ndarray:
+        return self.encoded.matrix(index) if patches is None else self.patched(patches)[index]
+
+    def patched(self, patches: PatchFeatures) -> np.ndarray:
+        """Image features of all rows. They cost too much to compute at each step."""
+        if self._patched is None or self._patched[0] is not patches:
+            parts = map_blocks(
+                lambda part: patches.apply(self.encoded.matrix(part)), len(self.labels), self.block
+            )
+            self._patched = patches, np.concatenate(parts)
+        return self._patched[1]
+
+
+class Rows:
+    """Some of a site's labelled rows. The arrays that it returns must not be changed."""
+
+    def __init__(self, source: _Source, index: np.ndarray, patches: PatchFeatures | None) -> None:
+        self._source, self._index, self.patches = source, index, patches
+        self.labels: np.ndarray = source.labels[index]
+        self._embedded: tuple[Embedding, np.ndarray] | None = None
+        self._within: tuple[Rows, np.ndarray | slice] | None = None
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def take(self, chosen: np.ndarray | slice) -> "Rows":
+        rows = Rows(self._source, self._index[chosen], self.patches)
+        rows._within = self, chosen
+        return rows
+
+    def sample(self, rate: float | np.ndarray, step: int) -> "Rows":
+        """Each row with this chance, or its class's, drawn anew for each step."""
+        if np.all(rate >= 1):
+            return self
+        draws = _uniform(self._source.keys[self._index], self._source.job.seed, 1, step)
+        chance = rate[self.labels] if isinstance(rate, np.ndarray) else rate
+        return self.take(np.flatnonzero(draws < chance))
+
+    def blocks(self, size: int = 8192) -> Iterator["Rows"]:
+        for start in range(0, len(self), size):
+            yield self.take(slice(start, start + size))
+
+    def raw(self) -> np.ndarray:
+        """(rows, encoding.width), NaN where missing."""
+        return self._source.encoded.matrix(self._index)
+
+    def embedded(self, embedding: Embedding) -> np.ndarray:
+        """(rows, embedding.width) of length one. Kept for the next step, unless large."""
+        if self._within and self._within[0]._keeps(embedding):
+            whole, chosen = self._within
+            return whole.embedded(embedding)[chosen]
+        if self._embedded and self._embedded[0] is embedding:
+            return self._embedded[1]
+        rows = np.empty((len(self), embedding.width), np.float32)
+        if self.patches:
+            self._source.patched(self.patches)  # it uses the threads, so not from within one
+
+        def work(part: slice) -> None:
+            rows[part] = embedding.apply(self._source.features(self._index[part], self.patches))
+
+        map_blocks(work, len(self), self._source.block)
+        self._embedded = (embedding, rows) if self._keeps(embedding) else None
+        return rows
+
+    def _keeps(self, embedding: Embedding) -> bool:
+        return len(self) * embedding.width <= _KEPT_VALUES
+
+
+@dataclass
+class Site:
+    """A job and the rows that one site brings to it."""
+
+    job: Job
+    table: Table
+    test_table: Table | None = None  # evaluated on in place of a share of table
+    sites: int = 1
+    tell_owner: Callable[[str], None] = lambda notice: None  # stays at the site
+    _kept: dict[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
+
+    def keep(self, name: str, basis: object, make: Callable[[], Any]) -> Any:
+        """make(), reused for as long as the same basis object is given."""
+        if name not in self._kept or self._kept[name][0] is not basis:
+            self._kept[name] = basis, make()
+        return self._kept[name][1]
+
+    def _source(self, encoding: Encoding) -> _Source:
+        return self.keep("source", encoding, lambda: _Source(self.table, encoding, self.job))
+
+    def labels(self, state: State) -> np.ndarray:
+        """Every row's class, or MISSING or UNKNOWN."""
+        return self._source(state.encoding).labels
+
+    def rows(self, state: State, part: Part) -> Rows:
+        return self.keep(part, state.patches or state.census, lambda: self._split(state, part))
+
+    def _split(self, state: State, part: Part) -> Rows:
+        census, source = state.census, self._source(state.encoding)
+        assert census is not None
+        if part == "test" and self.test_table is not None:
+            source = _Source(self.test_table, state.encoding, self.job)
+            return Rows(source, np.flatnonzero(source.labels >= 0), state.patches)
+        tested = census.test_share if self.test_table is None else 0.0
+        held = tested + census.validation_share
+        low, high = {
+            "test": (0, tested),
+            "validation": (tested, held),
+            "learning": (tested, 1),
+            "train": (held, 1),
+        }[part]
+        labelled = np.flatnonzero(source.labels >= 0)
+        draws = source.draws[labelled]
+        if self.job.group is None:
+            draws[census.counts[source.labels[labelled]] < _LEAST_TO_SPARE] = held
+        return Rows(source, labelled[(low <= draws) & (draws < high)], state.patches)

@@ -1,0 +1,37 @@
+"""The interface between methods and the engine.
+
+A step is a generator. It reads its site's rows and the shared state, yields a Release for each sum
+it needs, is sent each Sum, and returns the next state. It draws only on seeded randomness, and
+whatever it puts in the state must follow from the sums alone, so that all sites stay alike and a
+step can be run again after a crash.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from dksvd.job import Job
+from dksvd.privacy.releases import Release, Sum
+from dksvd.training.site import Site
+from dksvd.training.state import State
+
+Result = TypeVar("Result")
+Summing: TypeAlias = Generator[Release, Sum, Result]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    step: Callable[[Site, State], Summing[State]]
+    repeats: int = 1
+    budget: float = 1.0  # --epsilon: this stage's weight among the stages of its part of the run
+    sums: int = 1  # in each step, for the estimate of a run's length
+    # The state to go on from without this step, after a dropout. None: the step cannot be missed.
+    skip: Callable[[Job, State], State] | None = None
+
+
+def shared_random(job: Job, state: State) -> np.random.Generator:
+    """The same numbers at every site, and new ones at each step. Never for noise."""
+    return np.random.default_rng([job.seed, state.step])

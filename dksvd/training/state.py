@@ -1,0 +1,48 @@
+"""What all sites share between steps. It is plain data, so it is also the checkpoint."""
+
+from typing import Generic, Self, TypeVar
+
+from dksvd.classifier import Classifier
+from dksvd.data.encoding import Encoding
+from dksvd.features.embedding import Moments
+from dksvd.features.patches import PatchFeatures
+from dksvd.metrics import Evaluation
+from dksvd.records import Array, Record
+
+MemoryT = TypeVar("MemoryT")
+
+
+class Census(Record):
+    counts: Array  # rows of each class; without labels, all rows as one class
+    noise: float
+    test_share: float
+    validation_share: float
+
+    @property
+    def training(self) -> Array:
+        """Rows of each class that are not held out, as expected from the shares."""
+        return self.counts * (1 - self.test_share - self.validation_share)
+
+
+class State(Record, Generic[MemoryT]):
+    step: int = 0  # steps done in the whole run
+    stage: int = 0
+    iteration: int = 0  # steps done in this stage
+    spent: float = 0.0  # share of the privacy budget
+
+    encoding: Encoding
+    census: Census | None = None
+    patches: PatchFeatures | None = None
+    moments: Moments | None = None
+    classifier: Classifier | None = None
+    memory: MemoryT | None = None  # the method's own
+    evaluation: Evaluation | None = None
+
+    curves: dict[str, tuple[float, ...]] = {}
+    notes: tuple[str, ...] = ()  # for the user: what was chosen, and what was left out
+
+    def noting(self, *notes: str) -> Self:
+        return self.but(notes=(*self.notes, *notes))
+
+    def charting(self, curve: str, value: float) -> Self:
+        return self.but(curves=self.curves | {curve: (*self.curves.get(curve, ()), float(value))})

@@ -1,0 +1,122 @@
+"""One site's run: the stages in order, each step in three phases."""
+
+from dataclasses import replace
+
+from dksvd.consensus.mixing import Exchanges
+from dksvd.consensus.summing import Summer
+from dksvd.data.columns import Columns
+from dksvd.data.encoding import Encoding
+from dksvd.errors import Refusal
+from dksvd.features import census, images, moments, names
+from dksvd.job import Job
+from dksvd.methods import load_method
+from dksvd.privacy.releases import Kind, Release, Sum
+from dksvd.training import evaluation
+from dksvd.training.site import Site
+from dksvd.training.stage import Stage, Summing
+from dksvd.training.state import State
+
+
+def state_type(job: Job) -> type[State]:
+    return State[load_method(job.method).Memory]  # type: ignore[misc, name-defined]
+
+
+def first_state(job: Job, agreed: Columns) -> State:
+    return state_type(job)(encoding=Encoding(columns=agreed, label_map=job.label_map))
+
+
+def plan_stages(job: Job, state: State) -> list[Stage]:
+    """The run as far as it is known, with each stage's budget as a share of the whole.
+
+    Later stages are sized from earlier sums, so the list grows; what has run does not change.
+    """
+    parts = [(0.01, [names.STAGE]), (0.005, [census.STAGE])]
+    if state.census is not None:
+        if images.wanted(job, state.encoding.columns):
+            parts.append((images.BUDGET, images.stages(job, state)))
+        else:
+            parts.append((0.08, [moments.STAGE]))
+    if state.moments is not None:
+        left = 0.99 - sum(share for share, _ in parts)
+        parts += [(left, load_method(job.method).stages(job, state)), (0.01, [evaluation.STAGE])]
+    planned = []
+    for share, stages in parts:
+        weight = sum(stage.budget for stage in stages if stage.repeats)
+        planned += [replace(s, budget=share * s.budget / weight) for s in stages if s.repeats]
+    return planned
+
+
+class Trainer:
+    """Call code, consensus and update in turn until finished."""
+
+    def __init__(self, site: Site, summer: Summer, state: State) -> None:
+        self.site, self.summer, self.state = site, summer, state
+        self.stages = plan_stages(site.job, state)
+        self._step: Summing[State] | None = None
+        self._sum: Sum | None = None
+        self._next: Release | State = state
+        self._sums, self._share = 0, 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.state.stage >= len(self.stages)
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[self.state.stage]
+
+    def code(self) -> None:
+        """Sparse coding: the local work up to the step's first release."""
+        self._step = self.stage.step(self.site, self.state)
+        self._sum, self._sums, self._share = None, 0, 0.0
+        self._resume()
+
+    def consensus(self) -> Exchanges[None]:
+        """Sum the usage counts, if the step has any, and then the contribution they allow."""
+        while isinstance(self._next, Release):
+            self._sum = yield from self._add(self._next)
+            if self._next.kind is not Kind.USAGE:
+                return
+            self._resume()
+
+    def update(self) -> Exchanges[None]:
+        """Atom update. Set-up steps and the per-atom schedule need further sums within it."""
+        if isinstance(self._next, Release):
+            self._resume()
+        while isinstance(self._next, Release):
+            self._sum = yield from self._add(self._next)
+            self._resume()
+        self._advance(self._next)
+
+    def skip(self) -> None:
+        """Pass over a step whose sum may have been seen with another set of sites."""
+        if self.stage.skip is None:
+            raise Refusal(
+                f"the step '{self.stage.name}' may have been summed with the missing site, and "
+                "summing it again without would show that site's share: bring the site back"
+            )
+        self._advance(self.stage.skip(self.site.job, self.state))
+
+    def _resume(self) -> None:
+        assert self._step is not None
+        try:
+            self._next = self._step.send(self._sum) if self._sum else next(self._step)
+        except StopIteration as end:
+            self._next = end.value
+
+    def _add(self, release: Release) -> Exchanges[Sum]:
+        self._sums += 1
+        self._share += release.share
+        budget = self.stage.budget / self.stage.repeats
+        over = self._share > 1 + 1e-9 or self.state.spent + budget > 1 + 1e-9
+        if self.site.job.epsilon and over:
+            raise Refusal(f"the stage '{self.stage.name}' would exceed the privacy budget")
+        place = f"{self.state.step}.{self._sums}"
+        return (yield from self.summer.add(release, place, budget * release.share))
+
+    def _advance(self, state: State) -> None:
+        spent = state.spent + self.stage.budget / self.stage.repeats
+        self.state = state.but(step=state.step + 1, iteration=state.iteration + 1, spent=spent)
+        self.stages = plan_stages(self.site.job, self.state)
+        if self.state.iteration >= self.stage.repeats:
+            self.state = self.state.but(stage=state.stage + 1, iteration=0)
