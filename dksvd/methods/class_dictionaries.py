@@ -109,14 +109,16 @@ def start(site: Site, state: State) -> Summing[State]:
     return describe(site.job, state.but(classifier=classifier), classifier)
 
 
-def iterate(site: Site, state: State, repeats: int, rows: float, part: Part) -> Summing[State]:
+def iterate(
+    site: Site, state: State, repeats: int, rows: float, part: Part, sparsity: int | None
+) -> Summing[State]:
     """Code each row with its own class's atoms (eq. 13), then update them."""
     assert state.classifier is not None and state.census is not None
     classifier, job = state.classifier, site.job
     rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
     batch = site.rows(state, part).sample(rates, state.step)
     embedded = batch.embedded(classifier.embedding)
-    codes = classifier.dictionary.code_own(embedded, batch.labels, classifier.sparsity)
+    codes = classifier.dictionary.code_own(embedded, batch.labels, sparsity or classifier.sparsity)
     size = Batch(rates @ state.census.counts, repeats * rates.max())
     atoms, loss = yield from SCHEDULES[job.schedule](
         job, classifier.dictionary, embedded, codes, size, shared_random(job, state)
@@ -142,10 +144,11 @@ def ksvd_stage(
     rows: float = math.inf,
     part: Part = "train",
     budget: float = 1.0,
+    sparsity: int | None = None,
 ) -> Stage:
     """Iterations of per-class K-SVD on state.classifier, each on about so many rows."""
     sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
-    step = partial(iterate, repeats=repeats, rows=rows, part=part)
+    step = partial(iterate, repeats=repeats, rows=rows, part=part, sparsity=sparsity)
     return Stage("K-SVD", step, repeats, budget, sums, skip=shake)
 
 
