@@ -3,22 +3,27 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from dksvd import limits
-from dksvd.data.table import Table, table_from_arrays
+from dksvd.data import source
+from dksvd.data.gather import Column
+from dksvd.data.notation import Notation
+from dksvd.data.reading import Reading, place_of
+from dksvd.data.table import Table, Texts, table_from_arrays
 from dksvd.errors import DksvdError
 
 CHANNEL_COUNTS = (1, 3, 4)
 CHECKED_AT_ONCE = 2**22
 
 
-def read_npz(path: Path, part: str) -> Table:
+def read_npz(path: Path, reading: Reading, part: str) -> Table:
     with _opened(path) as archive:
         suffix = f"_{part}" if f"x_{part}" in archive else ""
         if f"x{suffix}" not in archive:
@@ -30,7 +35,24 @@ def read_npz(path: Path, part: str) -> Table:
         y = None
         if f"y{suffix}" in archive:
             y = checked_labels(archive[f"y{suffix}"], len(x), f"{path.name}: y{suffix}")
-    return table_from_arrays(x, y, path.name)
+    table = table_from_arrays(x, y, path.name)
+    return _without_codes(table, reading) if reading.missing else table
+
+
+def stream_npz(path: Path, reading: Reading, part: str, as_text: Sequence[str]) -> Iterator[Table]:
+    table = read_npz(path, reading, part)
+    places = {place_of(column, table.order, table.source) for column in as_text}
+    features = len(table.number_names)
+    moved = sorted(place for place in places if place < features)
+    names = tuple(name for place, name in enumerate(table.number_names) if place not in moved)
+    step = max(1, source.BLOCK_CELLS // features)
+    for start in range(0, len(table), step):
+        block = table.take(slice(start, start + step))
+        if moved:
+            texts = {table.order[place]: Texts.of(block.numbers[:, place]) for place in moved}
+            numbers = np.delete(block.numbers, moved, axis=1)
+            block = replace(block, numbers=numbers, number_names=names, texts=block.texts | texts)
+        yield block
 
 
 def holds_own_test(path: Path) -> bool:
@@ -73,6 +95,22 @@ def _opened(path: Path) -> Iterator[NpzFile]:
         raise DksvdError(
             f"{path.name} is not a readable .npz file ({error}). Save it again with numpy.savez."
         ) from None
+
+
+def _without_codes(table: Table, reading: Reading) -> Table:
+    """Integers have no NaN, so they are widened if a code occurs among them."""
+    codes = reading.missing_codes(table.order, table.source)
+    numbers, texts = table.numbers, dict(table.texts)
+    for place, name in enumerate(table.order):
+        column = Column(Notation("."), codes[place])
+        if name in texts:
+            texts[name], _ = column.without_missing(texts[name])
+            continue
+        for code in column.missing_numbers:
+            if (hits := numbers[:, place] == code).any():
+                numbers = numbers.astype(np.promote_types(numbers.dtype, np.float32), copy=False)
+                numbers[hits, place] = np.nan
+    return replace(table, numbers=numbers, texts=texts)
 
 
 def _checked_rows(x: np.ndarray, where: str) -> np.ndarray:

@@ -1,0 +1,70 @@
+"""A Parquet file, through DuckDB."""
+
+import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+
+from dksvd.data import source
+from dksvd.data.layout import INDEX_NAME
+from dksvd.data.notation import settle
+from dksvd.data.reading import Reading
+from dksvd.data.source import Block, Source
+from dksvd.errors import DksvdError
+
+NUMBER_TYPES = ("INT", "INTEGER", "FLOAT", "DOUBLE")
+FILE = "read_parquet($path, hive_partitioning = false)"
+BLOCKS_A_QUERY = 8
+"""Each query opens the file again and skips to its rows, so it pays to fetch more at once."""
+
+
+def open_parquet(path: Path, reading: Reading) -> Source:
+    literal = {"path": glob.escape(str(path.absolute()))}
+    with _database(path) as database:
+        # The schema has the names as written, where a query would rename duplicates.
+        schema = database.execute("select name, num_children from parquet_schema($path)", literal)
+        names, nested = [], 0
+        for name, children in schema.fetchall()[1:]:
+            if not nested:
+                names.append("" if INDEX_NAME.fullmatch(name) else name.strip())
+            nested = max(nested - 1, 0) + (children or 0)
+        source.check_names(names, path.name)
+        described = database.execute(f"describe from {FILE}", literal).fetchall()
+        [(length,)] = database.execute(f"select count(*) from {FILE}", literal).fetchall()
+    numeric = [
+        kind.endswith(NUMBER_TYPES) or kind.startswith("DECIMAL") for _, kind, *_ in described
+    ]
+    picks = ", ".join(
+        f"#{place}{'' if number else '::varchar'} as c{place}"
+        for place, number in enumerate(numeric, 1)
+    )
+    query = (
+        f"select {picks} from {FILE} where file_row_number >= $start and file_row_number < $stop"
+    )
+
+    def blocks() -> Iterator[Block]:
+        step = max(1, source.BLOCK_CELLS * BLOCKS_A_QUERY // len(names))
+        with _database(path) as database:
+            for start in range(0, length, step):
+                found = database.execute(query, {**literal, "start": start, "stop": start + step})
+                yield source.typed_block(start, list(found.fetchnumpy().values()))
+
+    texts = [place for place, number in enumerate(numeric) if not number]
+    cells = ((cell for place in texts for cell in block.cells(place)) for block in blocks())
+    return Source(
+        path.name, tuple(names), settle(reading.decimal, cells if texts else [], "."), blocks
+    )
+
+
+@contextmanager
+def _database(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    try:
+        with source.connect() as database:
+            yield database
+    except duckdb.Error as error:
+        cause = str(error).splitlines()[0]
+        raise DksvdError(
+            f"{path.name} is not a readable Parquet file ({cause}). Export it again."
+        ) from None
