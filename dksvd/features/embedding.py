@@ -16,6 +16,7 @@ class Moments(Record):
     mean: Array
     spread: Array  # standard deviation; zero for a constant column
     present: Array  # share of rows with a value
+    scaling: Scaling | None = None  # set by features that are made for one scaling
 
 
 class Embedding(Record):
@@ -68,6 +69,8 @@ def make_embedding(moments: Moments, scaling: Scaling) -> Embedding:
 
 def likely_scaling(moments: Moments) -> Scaling:
     """Many columns on one scale are pixels or spectra, whose quiet columns must stay quiet."""
+    if moments.scaling:
+        return moments.scaling
     spread = moments.spread[moments.spread > 0]
     if len(spread) < 48 or spread.max() > 3 * np.quantile(spread, 0.75):
         return "standard"
