@@ -1,17 +1,235 @@
-"""Learning image features from sums across sites."""
+"""Learning image features from sums across sites: pixel levels, patch atoms, then PCA axes.
+
+Every bound is on one image, however many patches it gives. Every sum is exact, even in a gossip
+run, so all sites end with the same features.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dksvd.data.columns import Columns
+from dksvd.errors import Refusal
+from dksvd.features import moments
+from dksvd.features.embedding import Moments
+from dksvd.features.patches import (
+    LEAST_SIDE,
+    MOST_CHANNELS,
+    SIDE,
+    Describer,
+    PatchFeatures,
+    Planes,
+    suits_patches,
+)
 from dksvd.job import Job
-from dksvd.training.stage import Stage
+from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, Sum, clip_factors
+from dksvd.sparse.dictionary import unit_rows
+from dksvd.sparse.threads import map_blocks
+from dksvd.training.site import Site, batch_limit
+from dksvd.training.stage import Result, Stage, Summing, shared_random
 from dksvd.training.state import State
 
 BUDGET = 0.15
 
+_ATOMS, _ROUNDS, _PATCHES = 16, 6, 96  # patches from each image
+_PATCH_WHITENING, _AXIS_WHITENING = 0.25, 0.2  # powers of the variance; 0.5 would whiten fully
+_LEAST_AXES, _MOST_AXES, _ROWS_PER_AXIS = 32, 256, 3
+_USUAL_LENGTH = 1.2  # of a description
+_BLOCK = 256
+
 
 def wanted(job: Job, agreed: Columns) -> bool:
-    return False
+    shape = agreed.image_shape
+    possible = shape is not None and not agreed.texts and suits_patches(shape)
+    if job.features == "patches" and not possible:
+        raise Refusal(
+            f"--features patches needs whole images of at least {LEAST_SIDE}×{LEAST_SIDE} and at "
+            f"most {MOST_CHANNELS} channels, as (rows, height, width[, channels]): "
+            "reshape x, or use --features raw"
+        )
+    labelled = agreed.label is not None
+    return job.features == "patches" or (job.features == "auto" and possible and labelled)
 
 
 def stages(job: Job, state: State) -> list[Stage]:
     """The last stage sets state.patches and state.moments."""
-    raise NotImplementedError
+    return [Stage("image features", learn_features, sums=2 * _ROUNDS + 6)]
+
+
+def learn_features(site: Site, state: State) -> Summing[State]:
+    shape, census = state.encoding.columns.image_shape, state.census
+    assert shape is not None and census is not None
+    rows, random = site.rows(state, "learning"), shared_random(site.job, state)
+    total = max(1.0, census.counts.sum() * (1 - census.test_share))
+    more = 6 if site.job.epsilon else 1  # only more rows can outweigh that noise
+
+    few = min(total, 1536 * more, batch_limit(max(math.prod(shape), shape[2] * SIDE**2 * _PATCHES)))
+    planes = Planes.of(rows.sample(few / total, state.step).raw(), shape)
+    center, gain = yield from _spending(0.03, _learn_levels(planes, few))
+    atoms = yield from _spending(0.12, _learn_atoms(site.job, _patches(planes, random), random))
+    del planes
+
+    many, describe = min(total, 12_288 * more), Describer(shape, atoms, center, gain)
+    batch = rows.sample(many / total, state.step)
+    described = np.empty((len(batch), describe.width), np.float32)
+
+    def work(part: slice) -> None:
+        described[part] = describe(batch.take(part).raw())
+
+    map_blocks(work, len(batch), _BLOCK)
+    mean, axes, spread = yield from _spending(0.85, _learn_axes(described, many, random))
+    return state.but(
+        patches=PatchFeatures(
+            shape=shape, atoms=atoms, center=center, gain=gain, mean=mean, axes=axes
+        ),
+        moments=Moments(
+            mean=np.zeros_like(spread),
+            spread=spread,
+            present=np.ones_like(spread),
+            scaling="center",
+        ),
+    ).noting(
+        f"Images become {len(spread)} features, from {len(atoms)} atoms of {SIDE}×{SIDE} patches. "
+        "--features raw uses the pixels."
+    )
+
+
+def _spending(share: float, sums: Summing[Result]) -> Summing[Result]:
+    """Run sums, whose own shares add to one, on this share of the step's privacy budget."""
+    try:
+        release = next(sums)
+        while True:
+            release = sums.send((yield replace(release, share=share * release.share)))
+    except StopIteration as end:
+        return end.value
+
+
+def _learn_levels(planes: Planes, rows: float) -> Summing[tuple[np.ndarray, np.ndarray]]:
+    """Each channel's mean pixel, and one over its standard deviation."""
+    values = np.hstack([planes.brightness(), planes.contrast()])
+    found = yield from moments._moments(values, (yield from moments._ranges(values, rows)), rows)
+    (center, contrast), spreads = found.mean.reshape(2, -1), found.spread.reshape(2, -1)
+    deviation = np.sqrt(contrast**2 + (spreads**2).sum(axis=0))
+    return center, 1 / np.where(deviation > 0, deviation, np.inf)
+
+
+def _patches(planes: Planes, random: np.random.Generator) -> np.ndarray:
+    """(images, patches, values) from the same seeded places in every image, less their means."""
+    windows = sliding_window_view(planes.values, (SIDE, SIDE), (2, 3)).transpose(0, 2, 3, 1, 4, 5)
+    images, tall, wide, channels = windows.shape[:4]
+    places = random.permutation(tall * wide)[:_PATCHES]
+    patches = windows[:, places // wide, places % wide]
+    # Through a corner first, so that a flat patch comes to exactly zero and uses no atom.
+    patches = patches - patches[..., :1, :1]
+    patches -= patches.mean(axis=(3, 4), keepdims=True)
+    return patches.reshape(images, len(places), channels * SIDE**2)
+
+
+def _sum_products(rows: np.ndarray, share: float) -> Summing[Sum]:
+    """The federation's rowsᵀ·rows. One image's rows must have a squared length of at most one."""
+    upper = ~np.tri(rows.shape[1], k=-1, dtype=bool)
+    # An entry above the diagonal stands for two, so √2 times it fits in the same bound.
+    products = rows.T @ rows
+    np.fill_diagonal(products, products.diagonal() / math.sqrt(2))
+    bound, blur = 1 / math.sqrt(2), 1 / math.sqrt(rows.shape[1])
+    total = yield Release(Kind.COVARIANCE, products[upper], bound, blur, share)
+    products[upper] = products.T[upper] = total.values
+    np.fill_diagonal(products, products.diagonal() * math.sqrt(2))
+    return Sum(products, total.noise)
+
+
+def _whitening(products: np.ndarray, power: float, floor: float) -> np.ndarray:
+    """products^-power. Unlike eigenvectors, it has no signs or order for sites to differ on."""
+    variances, directions = np.linalg.eigh(products.astype(float))
+    variances = np.maximum(variances, 0) + floor + 1e-9
+    return ((directions * (variances / variances[-1]) ** -power) @ directions.T).astype(np.float32)
+
+
+def _learn_atoms(job: Job, patches: np.ndarray, random: np.random.Generator) -> Summing[np.ndarray]:
+    """K-SVD at sparsity one on partly whitened patches, from a seeded start: no patch is an atom."""
+    images, count, width = patches.shape
+    rows = unit_rows(patches.reshape(images, count * width)).reshape(-1, width)
+    products = yield from _sum_products(rows, 0.2)
+    floor = 0.1 * abs(products.values.trace()) / width + products.noise * math.sqrt(width)
+    whitening = _whitening(products.values, _PATCH_WHITENING, floor)
+    patches = (rows @ whitening).reshape(patches.shape)
+
+    start = random.standard_normal((_ATOMS, width), np.float32)
+    atoms = unit_rows(start @ _whitening(products.values, -0.5, floor))
+    for _ in range(_ROUNDS):
+        atoms = yield from _spending(0.8 / _ROUNDS, _improve_atoms(job, patches, atoms))
+    atoms = (atoms @ whitening).reshape(_ATOMS, -1, SIDE**2)
+    return unit_rows((atoms - atoms.mean(axis=2, keepdims=True)).reshape(_ATOMS, width))
+
+
+def _improve_atoms(job: Job, patches: np.ndarray, atoms: np.ndarray) -> Summing[np.ndarray]:
+    """One power step for each atom, on the covariance of the patches that it fits best."""
+    codes = patches @ atoms.T
+    codes *= np.abs(codes).argmax(axis=2)[:, :, None] == np.arange(_ATOMS)
+    pulls = codes.transpose(0, 2, 1) @ patches
+    users = pulls.any(axis=2).sum(axis=0, dtype=float)
+    usage = yield Release(Kind.USAGE, users, math.sqrt(_ATOMS), blur=1, share=0.2)
+    supported = usage.values >= (LEAST_ROWS + min(usage.noise, 2) if job.protected else 0.5)
+    if not supported.any():
+        return atoms
+
+    pulls = unit_rows(pulls.reshape(len(pulls), atoms.size)).reshape(pulls.shape)
+    own, root = pulls.sum(axis=0, dtype=float)[supported], math.sqrt(atoms.shape[1])
+    total = yield Release(Kind.COVARIANCE, own, bound=1, blur=1 / root, share=0.8)
+    # An atom whose images weigh little against the noise moves little.
+    moved = atoms.copy()
+    moved[supported] = unit_rows(total.values + (2 * total.noise * root + 1e-6) * atoms[supported])
+    return moved
+
+
+def _learn_axes(
+    described: np.ndarray, rows: float, random: np.random.Generator
+) -> Summing[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """The mean, the axes, and the spread along each. described is overwritten."""
+    width = described.shape[1]
+    mean, variance = yield from _spending(0.1, _learn_mean(described))
+    described -= mean
+    radius = math.sqrt(variance)
+    lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
+    described *= (clip_factors(lengths, radius) / radius)[:, None]
+    total = yield from _sum_products(described, 0.9)
+
+    haze = total.noise * math.sqrt(width)  # in rows: a weaker direction is lost in the noise
+    count = int(np.clip(rows / max(1, haze) / _ROWS_PER_AXIS, _LEAST_AXES, _MOST_AXES))
+    # The noise's eigenvalues reach ±2·haze. The shift keeps the negative ones from being found.
+    axes = _leading_axes(total.values, min(count, width), haze + 1e-6 * rows, random)
+    within = axes.T @ total.values @ axes
+    whitening = _whitening(within, _AXIS_WHITENING, 1e-5 * rows)
+    squares = np.einsum("ij,ij->j", whitening, within @ whitening).astype(float)
+    return mean, axes @ whitening, radius * np.sqrt(np.maximum(squares / rows, 1e-12))
+
+
+def _learn_mean(described: np.ndarray) -> Summing[tuple[np.ndarray, float]]:
+    """The mean description, and the mean squared distance from it."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
+    weights = clip_factors(lengths, _USUAL_LENGTH)
+    own = np.append(weights @ described, [weights @ lengths**2 / 4, weights.sum() / 2])
+    width = described.shape[1]
+    total = yield Release(Kind.MOMENTS, own, 1.4, _USUAL_LENGTH / math.sqrt(width))
+    weight = max(1.0, 2 * float(total.values[-1]))
+    mean, doubt = total.values[:-2] / weight, total.noise / weight
+    # The mean's own error moves it away from the rows as much as it lengthens it.
+    variance = 4 * total.values[-2] / weight - mean @ mean + 2 * width * doubt**2
+    return mean.astype(np.float32), float(max(variance, 4 * doubt, 1e-4))
+
+
+def _leading_axes(
+    products: np.ndarray, count: int, shift: float, random: np.random.Generator
+) -> np.ndarray:
+    """Subspace iteration from a seeded start.
+
+    It moves smoothly with its input, where an eigensolver's signs and order can turn on rounding
+    and so on a site's processor.
+    """
+    axes = random.standard_normal((len(products), count), np.float32)
+    for _ in range(3 * _MOST_AXES // count):
+        axes, triangle = np.linalg.qr(products @ axes + np.float32(shift) * axes)
+        axes *= np.where(triangle.diagonal() < 0, -1, 1)
+    return axes
