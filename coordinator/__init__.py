@@ -1,1 +1,12 @@
-"""The coordinator."""
+"""The coordinator: topology, mixing weights, sequencing and recovery. It sees no contribution."""
+
+from typing import TYPE_CHECKING
+
+from dksvd.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from coordinator.simulation import simulate
+    from coordinator.training import train
+
+__all__ = ["simulate", "train"]
+__getattr__ = lazy_exports(__name__, {"simulate": "simulation", "train": "training"})

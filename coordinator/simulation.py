@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from coordinator.topology import build_graph, make_plan
-from dksvd.data.table import Table, as_table
+from dksvd.data.table import SiteTables, as_table
 from dksvd.job import Job, make_job
 from dksvd.model import Model, make_model
 from dksvd.run_record import RunRecord
@@ -16,19 +16,16 @@ from dksvd.training.site import Site
 
 
 def federate(
-    tables: Mapping[str, Table],
+    tables: Mapping[str, SiteTables],
     job: Job,
-    test_tables: Mapping[str, Table | None] | None = None,
     tell_owner: Callable[[str, str], None] = lambda site, notice: None,
     observer: Observer | None = None,
 ) -> LocalFederation:
     """The sites, ready for their first step."""
     plan = make_plan(build_graph(list(tables), job), job)
     sites = {
-        name: Site(
-            job, table, (test_tables or {}).get(name), len(tables), partial(tell_owner, name)
-        )
-        for name, table in tables.items()
+        name: Site(job, table, test_table, len(tables), partial(tell_owner, name))
+        for name, (table, test_table) in tables.items()
     }
     return LocalFederation(sites, plan, observer)
 
@@ -55,5 +52,5 @@ def simulate(
 ) -> Model:
     """Train on one (x, y) for each site, arrays or data frames. settings are Job's fields."""
     names = [f"site{number}" for number in range(1, len(sites) + 1)]
-    tables = {name: as_table(x, y, name) for name, (x, y) in zip(names, sites, strict=True)}
+    tables = {name: (as_table(x, y, name), None) for name, (x, y) in zip(names, sites, strict=True)}
     return run_in_process(federate(tables, make_job(**settings)), on_progress)

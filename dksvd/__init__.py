@@ -1,1 +1,25 @@
-"""Cloud D-KSVD."""
+"""Cloud D-KSVD: dictionary learning and classification from sums across sites."""
+
+from typing import TYPE_CHECKING
+
+from dksvd.errors import DksvdError
+from dksvd.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from dksvd.estimators import KSVD, DKSVDClassifier, KSVDClassifier, RefinedClassifier
+    from dksvd.model import load_model
+    from dksvd.sparse.coding import sparse_code
+
+__all__ = [
+    "KSVD",
+    "DKSVDClassifier",
+    "DksvdError",
+    "KSVDClassifier",
+    "RefinedClassifier",
+    "load_model",
+    "sparse_code",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    dict.fromkeys(__all__, "estimators") | {"load_model": "model", "sparse_code": "sparse.coding"},
+)

@@ -13,6 +13,44 @@ Name = Annotated[str, BeforeValidator(str)]
 """People write classes and column positions as numbers."""
 
 
+def _listed(given: Any) -> Any:
+    if isinstance(given, str | int):
+        return [item.strip() for item in str(given).split(",") if item.strip()]
+    return given
+
+
+def _paired(given: Any) -> Any:
+    if not isinstance(given, str) or given == "balanced":
+        return given
+    if not all("=" in item for item in _listed(given)):
+        raise ValueError("write pairs as A=B, with commas between them")
+    return dict(item.rsplit("=", 1) for item in _listed(given))
+
+
+def _rows(given: Any) -> Any:
+    return (
+        [row.replace(",", " ").split() for row in given.split(";")]
+        if isinstance(given, str)
+        else given
+    )
+
+
+def _edges(given: Any) -> Any:
+    if isinstance(given, list | tuple):
+        return ",".join(
+            edge if isinstance(edge, str) else ":".join(map(str, edge)) for edge in given
+        )
+    return given
+
+
+# A file or a Python caller gives lists and tables; a command line gives their text forms.
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Renames = Annotated[dict[Name, Name], BeforeValidator(_paired)]
+Weights = Annotated[Literal["balanced"] | dict[Name, PositiveFloat], BeforeValidator(_paired)]
+Matrix = Annotated[tuple[tuple[float, ...], ...], BeforeValidator(_rows)]
+Topology = Annotated[str, BeforeValidator(_edges)]
+
+
 def _option(default: Any, description: str, **bounds: Any) -> Any:
     return Field(default, description=description, **bounds)
 
@@ -21,14 +59,12 @@ class Job(Record):
     """What to train, on which columns, and how the sites talk. None means chosen from the data."""
 
     label: Name | None = _option(None, "the class column, by name or position (1 first, -1 last)")
-    ignore: tuple[Name, ...] = _option((), "columns to leave out")
-    categorical: tuple[Name, ...] = _option((), "number columns to treat as categories")
+    ignore: Names = _option((), "columns to leave out")
+    categorical: Names = _option((), "number columns to treat as categories")
     group: Name | None = _option(None, "a column, such as the patient, whose rows stay together")
-    classes: tuple[Name, ...] = _option(
-        (), "the classes, so that rare ones are kept", max_length=MOST_CLASSES
-    )
-    label_map: dict[Name, Name] = _option({}, "labels to rename or merge, as OLD=NEW")
-    class_weight: Literal["balanced"] | dict[Name, PositiveFloat] = _option(
+    classes: Names = _option((), "the classes, so that rare ones are kept", max_length=MOST_CLASSES)
+    label_map: Renames = _option({}, "labels to rename or merge, as OLD=NEW")
+    class_weight: Weights = _option(
         {}, "'balanced', or the cost of missing each class as CLASS=WEIGHT"
     )
     test_share: float | None = _option(
@@ -68,8 +104,8 @@ class Job(Record):
         None, "a fixed number of plain gossip rounds, as in the paper", ge=1, le=100_000
     )
     gossip_tolerance: float = _option(1e-6, "error allowed in a gossip sum", ge=1e-12, le=1e-3)
-    topology: str = _option("complete", "complete | ring | line | star | random | a-b,b-c,...")
-    mixing_weights: tuple[tuple[float, ...], ...] = _option(
+    topology: Topology = _option("complete", "complete | ring | line | star | random | a-b,b-c,...")
+    mixing_weights: Matrix = _option(
         (), "gossip: a doubly stochastic matrix, rows split by ';', sites in name order"
     )
     allow_dropouts: bool = _option(False, "go on without a site that stays away")

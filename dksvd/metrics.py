@@ -22,7 +22,7 @@ class Evaluation(Record):
 class Tally:
     """Counts in one vector. A row adds one to each of its four tables.
 
-    The first two follow from the confusion matrix, but adding up its cells would add up their noise.
+    The first two follow from the confusion matrix, but adding its cells would add their noise.
     """
 
     BOUND = 2.0
@@ -59,6 +59,8 @@ class Tally:
             for name, counts in zip(self.classes, by_class, strict=True)
         }
         known = [value for value in recall.values() if value is not None]
+        # With many classes most cells are empty, and their noise would swamp the real errors.
+        least = noise * max(0, math.log(len(self.classes) / 2))
         return Evaluation(
             rows=round(rows),
             error=wrong / rows,
@@ -67,7 +69,7 @@ class Tally:
             balanced_accuracy=float(np.mean(known)) if known else accuracy,
             recall=recall,
             auroc=_auroc(ranks) if ranks.size and len(known) == 2 else None,
-            confusion=np.where(confusion > 2 * noise, np.rint(confusion), 0).astype(int).tolist(),
+            confusion=np.where(confusion > least, np.rint(confusion), 0).astype(int).tolist(),
             noise=noise,
         )
 

@@ -1,6 +1,7 @@
 """The model file: all that prediction needs, and the record of how it was made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -8,9 +9,9 @@ import numpy as np
 from pydantic import model_validator
 
 from dksvd.classifier import Classifier, softmax
-from dksvd.data.columns import find_column
+from dksvd.data.columns import find_column, numbered_columns
 from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
-from dksvd.data.table import Table, table_from_arrays
+from dksvd.data.table import Table, as_table, is_number, name_key, value_key
 from dksvd.errors import DksvdError
 from dksvd.features.patches import PatchFeatures
 from dksvd.job import Job
@@ -19,7 +20,7 @@ from dksvd.records import Record
 from dksvd.run_record import RunRecord
 from dksvd.sparse.threads import map_blocks
 from dksvd.storage import Stored, digest
-from dksvd.training.state import State
+from dksvd.training.state import Census, State
 
 
 class Privacy(Record):
@@ -37,10 +38,11 @@ class Model(Stored):
     encoding: Encoding
     patches: PatchFeatures | None = None
     classifier: Classifier
+    missing: dict[str, tuple[str, ...]] = {}  # the owner's missing-value codes; "" is any column
 
     job: Job
     privacy: Privacy | None = None
-    class_counts: tuple[int, ...]
+    census: Census
     evaluation: Evaluation | None = None
     curves: dict[str, tuple[float, ...]] = {}
     notes: tuple[str, ...] = ()
@@ -76,25 +78,40 @@ class Model(Stored):
 
     def embedded(self, x: Any) -> Iterator[np.ndarray]:
         """The rows as the dictionary sees them, a block at a time."""
-        table = self._table(x)
+        table = self.aligned(x)
         encoded, size = EncodedTable(table, self.encoding), max(16, 2**17 // self.encoding.width)
         step = min(32 * size, 8192)
         for start in range(0, len(table), step):
             raw = encoded.matrix(slice(start, start + step))
-            yield np.concatenate(
-                map_blocks(lambda at, raw=raw: self._embed(raw[at]), len(raw), size)
-            )  # type: ignore[misc]
+            yield np.concatenate(map_blocks(partial(self._embed, raw), len(raw), size))
 
-    def _embed(self, raw: np.ndarray) -> np.ndarray:
+    def _embed(self, block: np.ndarray, part: slice) -> np.ndarray:
+        raw, numbers = block[part], self.encoding.columns.numbers
+        for column, codes in self.missing.items():
+            meant = np.array([column in ("", name) for name in numbers], bool)
+            meant.resize(raw.shape[1])
+            values = np.array([float(code) for code in codes if is_number(code)], raw.dtype)
+            raw = np.where(meant & np.isin(raw, values), np.nan, raw)
         return self.classifier.embedding.apply(self.patches.apply(raw) if self.patches else raw)
+
+    def with_missing_codes(self, entries: Sequence[str], table: Table) -> Self:
+        """Carry the --missing codes that a table was read with, so that prediction knows them."""
+        own = {name_key(name): name for name in self.encoding.columns.numbers}
+        missing = dict(self.missing)
+        for column, _, code in (entry.rpartition("=") for entry in entries):
+            name = own.get(name_key(find_column(table, column) or "")) if column else ""
+            if name is not None:
+                missing[name] = (*missing.get(name, ()), value_key(code))
+        return self.but(missing=missing)
 
     def evaluate(self, table: Table, label: str | None = None) -> tuple[Evaluation, int, int]:
         """The figures, the rows without a label, and the rows of classes the model lacks.
 
         The latter count as errors.
         """
+        table = self.aligned(table)
         wanted = label or table.label or self.encoding.columns.label or ""
-        if (column := find_column(table, wanted)) is None:
+        if (column := find_column(table, wanted, by_position=label is not None)) is None:
             raise DksvdError(f"{table.source} has no label column {wanted!r}: name it with --label")
         labels, logits = self.encoding.labels(table, column), self.logits(table)
         tally, unknown = Tally(self.encoding.classes, 2**16), int((labels == UNKNOWN).sum())
@@ -104,25 +121,20 @@ class Model(Stored):
             raise DksvdError(f"no label in {table.source} is one of the model's classes")
         return evaluation, int((labels == MISSING).sum()), unknown
 
-    def _table(self, x: Any) -> Table:
-        agreed = self.encoding.columns
-        if isinstance(x, Table):
-            return x
-        if hasattr(x, "columns"):
-            from dksvd.data.frames import table_from_frame
-
-            return table_from_frame(x, None)
-        array = np.asarray(x)
-        if agreed.texts:
-            raise DksvdError("this model has text columns: give it a data frame")
-        width = len(agreed.numbers)
-        if array.ndim < 2 or np.prod(array.shape[1:]) != width or array.dtype.kind not in "biuf":
-            raise DksvdError(
-                f"expected rows of {width} numbers, not {array.dtype} of shape {array.shape}"
-            )
-        if array.ndim == 2:
-            return Table("x", array, agreed.numbers)
-        return table_from_arrays(array, None)
+    def aligned(self, x: Any) -> Table:
+        """x as a table, with the model's names for columns that have none."""
+        columns = self.encoding.columns
+        table = x if isinstance(x, Table) else as_table(x, None, allow_empty=True)
+        count = numbered_columns(table)
+        if count in (0, columns.numbered):
+            return table
+        names = [str(n) for n in range(1, columns.numbered + 1) if str(n) != columns.label]
+        if table.label and not columns.texts and count != len(names):
+            names = list(columns.numbers)  # an array can only be in the model's own order
+        if count != len(names):
+            needs = f"{len(names)}, without the label" if names else "them named"
+            raise DksvdError(f"{table.source} has {count} unnamed columns; the model needs {needs}")
+        return table.renamed({str(place): name for place, name in enumerate(names, 1)})
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -147,7 +159,7 @@ def make_model(job: Job, state: State, run: RunRecord | None = None) -> Model:
         classifier=state.classifier,
         job=job,
         privacy=privacy,
-        class_counts=state.census.counts.astype(int).tolist(),
+        census=state.census,
         evaluation=state.evaluation,
         curves=state.curves,
         notes=state.notes,

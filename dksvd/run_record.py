@@ -7,12 +7,12 @@ PHASES = ("coding", "consensus", "update")
 
 class RunRecord(Record):
     sites: tuple[str, ...]
-    edges: tuple[tuple[str, str], ...]
-    tree: dict[str, str]  # each site's parent in the last plan
-    train_seconds: float  # from the first step to the last
-    rounds: int  # site-to-site exchanges in sequence
-    phase_seconds: dict[str, float]
-    phase_bytes: dict[str, int]  # sent from site to site
+    edges: tuple[tuple[str, str], ...] = ()
+    tree: dict[str, str] = {}  # each site's parent in the last plan
+    train_seconds: float = 0.0  # in steps, so without start-up
+    rounds: int = 0  # site-to-site exchanges in sequence
+    phase_seconds: dict[str, float] = {}
+    phase_bytes: dict[str, int] = {}  # sent from site to site
     recoveries: int = 0
     dropped: dict[str, int] = {}  # sites that the run went on without, and from which step
 

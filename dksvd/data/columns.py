@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from dksvd.data.table import Table, Texts, name_key, value_key
+from dksvd.data.table import Table, Texts, name_key, positions, value_key
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.limits import MOST_CATEGORIES, MOST_CLASSES, MOST_FEATURES
@@ -25,6 +25,7 @@ class Offer(Record):
     columns: dict[str, ColumnKind]
     ignored: tuple[str, ...] = ()  # the names in --ignore that match a column here
     image_shape: tuple[int, int, int] | None = None
+    numbered: int = 0
 
 
 class Columns(Record):
@@ -33,21 +34,34 @@ class Columns(Record):
     texts: tuple[str, ...] = ()
     identifiers: tuple[str, ...] = ()  # left out
     image_shape: tuple[int, int, int] | None = None
+    numbered: int = 0  # how many columns the files had, if they had no names
+
+    def require_offered(self, offer: Offer) -> None:
+        """A site does not take the coordinator's word that a column is fit to use."""
+        kinds = {name_key(name): kind for name, kind in offer.columns.items()}
+        for kind, names in ("number", self.numbers), ("text", self.texts):
+            if any(kinds.get(name_key(name)) not in (kind, "empty") for name in names):
+                raise Refusal("the plan uses a column that this site did not offer")
+
+
+def numbered_columns(table: Table) -> int:
+    """How many columns there are, if they go by position; an array's labels do not count."""
+    names = [name for name in column_names(table) if name != table.label]
+    return len(names) if tuple(names) == positions(len(names)) else 0
 
 
 def column_names(table: Table) -> tuple[str, ...]:
     return table.order or (*table.number_names, *table.texts)
 
 
-def find_column(table: Table, wanted: str) -> str | None:
+def find_column(table: Table, wanted: str, by_position: bool = True) -> str | None:
     """The table's own spelling of a column given by name or, failing that, by position."""
     names, key = column_names(table), name_key(wanted)
     for name in (*table.texts, *names):
         if name_key(name) == key:
             return name
-    if key.removeprefix("-").isdecimal() and 1 <= abs(place := int(key)) <= len(names):
-        return names[place - 1 if place > 0 else place]
-    return None
+    place = int(key) if by_position and key.removeprefix("-").isdecimal() else 0
+    return names[place - 1 if place > 0 else place] if 1 <= abs(place) <= len(names) else None
 
 
 def need_column(table: Table, wanted: str, option: str) -> str:
@@ -110,7 +124,13 @@ def make_offer(table: Table, job: Job) -> Offer:
         else:
             columns[name] = "number"
     ignored = tuple(name for name in job.ignore if find_column(table, name))
-    return Offer(label=label, columns=columns, ignored=ignored, image_shape=table.image_shape)
+    return Offer(
+        label=label,
+        columns=columns,
+        ignored=ignored,
+        image_shape=table.image_shape,
+        numbered=numbered_columns(table),
+    )
 
 
 def _variety(texts: Texts) -> tuple[int, int]:
@@ -157,6 +177,7 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
         texts=tuple(chosen["text"]),
         identifiers=tuple(chosen["identifier"]),
         image_shape=first.image_shape if whole_images else None,
+        numbered=first.numbered,
     )
 
 

@@ -4,6 +4,7 @@ import math
 import unicodedata
 from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,17 @@ def value_key(value: object) -> str:
     if not number.is_finite() or abs(number.adjusted()) > 30:
         return text
     return str(int(number)) if number == int(number) else f"{number.normalize():f}"
+
+
+def is_number(key: str) -> bool:
+    """Whether a value_key is that of a number."""
+    return key.isascii() and key.removeprefix("-").replace(".", "", 1).isdecimal()
+
+
+@lru_cache(4)
+def positions(count: int) -> tuple[str, ...]:
+    """The names of columns that have none."""
+    return tuple(str(place + 1) for place in range(count))
 
 
 @dataclass(frozen=True)
@@ -72,17 +84,30 @@ class Table:
         texts = {name: Texts(text.codes[rows], text.values) for name, text in self.texts.items()}
         return replace(self, numbers=self.numbers[rows], texts=texts)
 
+    def renamed(self, new: dict[str, str]) -> "Table":
+        return replace(
+            self,
+            number_names=tuple(new.get(name, name) for name in self.number_names),
+            texts={new.get(name, name): texts for name, texts in self.texts.items()},
+            order=tuple(new.get(name, name) for name in self.order),
+            faults={new.get(name, name): fault for name, fault in self.faults.items()},
+        )
+
+
+SiteTables = tuple[Table, Table | None]
+"""A site's rows, and its own test rows if it has any."""
+
 
 def table_from_arrays(x: np.ndarray, y: np.ndarray | None, source: str = "x") -> Table:
     """x is (rows, features), or images as (rows, height, width[, channels]). Not copied."""
     numbers = x.reshape(len(x), math.prod(x.shape[1:]))
-    names = tuple(str(place + 1) for place in range(numbers.shape[1]))
+    names = positions(numbers.shape[1])
     shape = (x.shape[1], x.shape[2], math.prod(x.shape[3:])) if x.ndim > 2 else None
     texts = {} if y is None else {ARRAY_LABEL: Texts.of(y)}
     return Table(source, numbers, names, texts, shape, ARRAY_LABEL, (*names, *texts))
 
 
-def as_table(x: Any, y: Any, source: str = "x") -> Table:
+def as_table(x: Any, y: Any, source: str = "x", allow_empty: bool = False) -> Table:
     """Check what a caller of the Python API gave: an array or a data frame, and labels or None."""
     if y is not None and (y := np.asarray(y)).shape != (len(x),):
         raise DksvdError(f"{source} has {len(x):,} rows, but its labels have shape {y.shape}")
@@ -91,9 +116,12 @@ def as_table(x: Any, y: Any, source: str = "x") -> Table:
 
         return replace(table_from_frame(x, y), source=source)
     x = np.asarray(x)
-    if not 2 <= x.ndim <= 4 or x.dtype.kind not in "biuf" or not x.size:
+    if not 2 <= x.ndim <= 4 or x.dtype.kind not in "biuf" or not (x.size or allow_empty):
         raise DksvdError(f"{source} must be rows or images of numbers, not {x.dtype} {x.shape}")
-    if x.dtype.kind == "f" and np.isinf([np.nanmin(x), np.nanmax(x)]).any():
+    if (
+        x.dtype.kind == "f"
+        and np.isinf([f.reduce(x, None, initial=0) for f in (np.fmin, np.fmax)]).any()
+    ):
         raise DksvdError(f"{source} holds infinity; a missing value is NaN")
     if y is not None and y.dtype == object:
         y = np.array(["" if label is None or label != label else str(label) for label in y])

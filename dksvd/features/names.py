@@ -15,7 +15,7 @@ import numpy as np
 
 from dksvd.data.columns import FEW_VALUES, column_texts, label_column, need_column
 from dksvd.data.encoding import Encoding, renamed
-from dksvd.data.table import Texts, value_key
+from dksvd.data.table import Texts, is_number, value_key
 from dksvd.errors import Refusal
 from dksvd.limits import MOST_CLASSES, MOST_FEATURES, MOST_NAME_BYTES
 from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, Sum
@@ -176,7 +176,7 @@ def _ordered(names: Iterable[str]) -> tuple[str, ...]:
 
     def order(name: str) -> tuple[bool, float, str, bool, str]:
         key = value_key(name)
-        number = key.removeprefix("-").replace(".", "", 1).isdecimal()
+        number = is_number(key)
         return not number, float(key) if number else 0, key, name.isupper(), name
 
     return _distinct(sorted(names, key=order))

@@ -1,5 +1,6 @@
 """Pairwise masks: of each pair of sites, one adds a secret stream and the other subtracts it."""
 
+import hmac
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -20,18 +21,23 @@ class Masks:
     def __init__(
         self, name: str, key: X25519PrivateKey, peers: Mapping[str, bytes], context: bytes
     ) -> None:
-        self._pairs = [
-            (np.add if name < peer else np.subtract, _pair_key(key, public, context))
-            for peer, public in peers.items()
-            if peer != name
-        ]
-        self._used = 0
+        self._name, self._used = name, 0
+        self._keys = {
+            peer: _pair_keys(key, public, context) for peer, public in peers.items() if peer != name
+        }
+
+    def proof(self, peer: str, statement: str) -> bytes:
+        """A tag that only this site and that peer can make, and only in this epoch."""
+        return hmac.digest(self._keys[peer][1], statement.encode(), "sha256")
 
     def _streams(self, size: int, dtype: np.dtype) -> Iterator[tuple[np.ufunc, np.ndarray]]:
         self._used += 1
         stream = np.empty(size, dtype)
-        for combine, key in self._pairs:
-            yield combine, fill_secretly(key, self._used, stream)
+        for peer, (key, _) in self._keys.items():
+            yield (
+                np.add if self._name < peer else np.subtract,
+                fill_secretly(key, self._used, stream),
+            )
 
     def cover_words(self, words: np.ndarray) -> None:
         """Make integers uniformly random, in place. They wrap around, so masks cancel exactly."""
@@ -44,6 +50,8 @@ class Masks:
             combine(values, stream * (size * 2.0**-63), out=values)
 
 
-def _pair_key(key: X25519PrivateKey, public: bytes, context: bytes) -> bytes:
+def _pair_keys(key: X25519PrivateKey, public: bytes, context: bytes) -> tuple[bytes, bytes]:
+    """One key for masks and one for proofs."""
     shared = key.exchange(X25519PublicKey.from_public_bytes(public))
-    return HKDF(SHA256(), 32, salt=context, info=b"dksvd masks 1").derive(shared)
+    both = HKDF(SHA256(), 64, salt=context, info=b"dksvd masks 1").derive(shared)
+    return both[:32], both[32:]

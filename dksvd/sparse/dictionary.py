@@ -46,7 +46,7 @@ class Dictionary:
     def __init__(
         self, atoms: np.ndarray, sizes: np.ndarray | None = None, order_recursive: bool = False
     ) -> None:
-        self.atoms = np.require(atoms, np.float32, "CW")
+        self.atoms = np.require(atoms, np.float32, ["C", "W"])
         self.starts = np.cumsum([0, *([len(atoms)] if sizes is None else sizes)], dtype=np.int64)
         self.order_recursive = order_recursive
         widest = int(np.diff(self.starts).max())
@@ -114,7 +114,10 @@ class Dictionary:
 
     def pull(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
         """XᵀR (atoms, features), with each row's residual under each group weighted."""
-        rows, weight = np.require(rows, np.float32, "CW"), np.require(weight, np.float32, "CW")
+        rows, weight = (
+            np.require(rows, np.float32, ["C", "W"]),
+            np.require(weight, np.float32, ["C", "W"]),
+        )
 
         def work(part: slice) -> np.ndarray:
             pull = np.zeros_like(self.atoms)

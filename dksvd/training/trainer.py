@@ -1,6 +1,7 @@
 """One site's run: the stages in order, each step in three phases."""
 
 from dataclasses import replace
+from typing import Any
 
 from dksvd.consensus.mixing import Exchanges
 from dksvd.consensus.summing import Summer
@@ -17,12 +18,12 @@ from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
 
-def state_type(job: Job) -> type[State]:
-    return State[load_method(job.method).Memory]  # type: ignore[misc, name-defined]
+def memory_type(job: Job) -> Any:
+    return load_method(job.method).Memory
 
 
 def first_state(job: Job, agreed: Columns) -> State:
-    return state_type(job)(encoding=Encoding(columns=agreed, label_map=job.label_map))
+    return State(encoding=Encoding(columns=agreed, label_map=job.label_map))
 
 
 def plan_stages(job: Job, state: State) -> list[Stage]:

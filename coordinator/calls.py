@@ -1,0 +1,170 @@
+"""The coordinator's open calls, one to each site."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from dksvd.errors import DksvdError
+from dksvd.membership.folder import Folder
+from dksvd.wire.channels import dial
+from dksvd.wire.diagnosis import Diagnosis, diagnose
+from dksvd.wire.v1 import site_pb2 as pb
+from dksvd.wire.v1.site_pb2_grpc import SiteStub
+
+_RETRY_SECONDS = 0.25
+_SLOW_SECONDS = 15
+
+
+class Interruption(Exception):
+    """The epoch has ended, but the run can go on in another."""
+
+
+class Absence(DksvdError):
+    def __init__(self, causes: Mapping[str, str], seconds: float) -> None:
+        told = "; ".join(f"{site}: {cause}" for site, cause in list(causes.items())[:5])
+        super().__init__(f"gave up on {', '.join(causes)} after {seconds:g} s ({told})")
+        self.sites = set(causes)
+
+
+class _Call:
+    def __init__(self, folder: Folder, site: str, address: str, events: "Events") -> None:
+        self.site = site
+        self.commands: SimpleQueue[pb.Command | None] = SimpleQueue()
+        self.model_chunks: list[bytes] = []
+        self._channel = dial(folder, site, address)
+        self._reports = SiteStub(self._channel).Steer(iter(self.commands.get, None))
+        self._closed = self._answered = False
+        threading.Thread(target=self._read, args=(folder, address, events), daemon=True).start()
+
+    def _read(self, folder: Folder, address: str, events: "Events") -> None:
+        ending = Diagnosis("its call broke", "see its log")
+        try:
+            for report in self._reports:
+                self._answered = True
+                if report.HasField("model_chunk"):
+                    self.model_chunks.append(report.model_chunk)
+                else:
+                    events.put((self, report))
+        except grpc.RpcError as error:
+            if not self._closed and not self._answered:
+                ending = diagnose(folder, self.site, address, error)
+        events.put((self, ending))
+        self.commands.put(None)
+        self._channel.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._reports.cancel()
+
+
+Events = SimpleQueue[tuple[_Call, pb.Report | Diagnosis]]
+
+
+class Calls:
+    def __init__(self, folder: Folder, tell: Callable[[str], None]) -> None:
+        self._folder, self._tell = folder, tell
+        self._calls: dict[str, _Call] = {}
+        self._events: Events = SimpleQueue()
+
+    def join(self, join: pb.Join, patience: float) -> dict[str, pb.Joined]:
+        """Open a new call to every site, trying absent ones again for so many seconds.
+
+        An old call stays open until the site has the new one, which leaves no gap for another
+        coordinator to take the site in.
+        """
+        members, old = self._folder.roster().members, list(self._calls.values())
+        if strangers := set(join.sites) - members.keys():
+            raise DksvdError(f"the run's site {min(strangers)} is no longer in roster.toml")
+        self._calls, deadline = {}, time.monotonic() + patience
+        due = dict.fromkeys(join.sites, 0.0)
+        joined: dict[str, pb.Joined] = {}
+        causes: dict[str, str] = {}
+        try:
+            while len(joined) < len(join.sites):
+                for site in [site for site, when in due.items() if when <= time.monotonic()]:
+                    del due[site]
+                    self._calls[site] = _Call(
+                        self._folder, site, members[site].address, self._events
+                    )
+                    self._calls[site].commands.put(pb.Command(join=join))
+                if not (event := self._next(_RETRY_SECONDS)):
+                    continue
+                site, reply = event
+                if isinstance(reply, pb.Report) and reply.HasField("joined"):
+                    joined[site] = reply.joined
+                    causes.pop(site, None)
+                    continue
+                cause = _passing_cause(site, reply)
+                if site not in causes:
+                    self._tell(f"Waiting up to {patience:g} s for {site}: {cause}")
+                causes[site] = cause
+                joined.pop(site, None)
+                self._calls.pop(site).close()
+                due[site] = time.monotonic() + _RETRY_SECONDS
+                if time.monotonic() > deadline:
+                    raise Absence(causes, patience)
+        finally:
+            for call in old:
+                call.close()
+        return {site: joined[site] for site in join.sites}
+
+    def ask(self, commands: Mapping[str, pb.Command]) -> dict[str, pb.Report]:
+        """Send each site its command and wait for all, for as long as they stay alive."""
+        for site, command in commands.items():
+            self._calls[site].commands.put(command)
+        reports: dict[str, pb.Report] = {}
+        warned = False
+        while len(reports) < len(commands):
+            if event := self._next(_SLOW_SECONDS):
+                site, reply = event
+                if isinstance(reply, Diagnosis) or reply.HasField("failure"):
+                    raise Interruption(f"{site}: {self._root_cause(site, reply)}")
+                reports[site] = reply
+            elif not warned:
+                warned = True
+                self._tell(
+                    f"Still working, and alive: {', '.join(commands.keys() - reports.keys())}"
+                )
+        return reports
+
+    def _root_cause(self, site: str, reply: pb.Report | Diagnosis) -> str:
+        """A site that refuses also ends its links, and its neighbours may report that first."""
+        cause = _passing_cause(site, reply)
+        while event := self._next(0.1):
+            if isinstance(event[1], pb.Report) and event[1].HasField("failure"):
+                _passing_cause(*event)
+        return cause
+
+    def _next(self, seconds: float) -> tuple[str, pb.Report | Diagnosis] | None:
+        try:
+            while True:
+                call, reply = self._events.get(timeout=seconds)
+                if self._calls.get(call.site) is call:
+                    return call.site, reply
+        except Empty:
+            return None
+
+    def model_from(self, site: str) -> bytes:
+        return b"".join(self._calls[site].model_chunks)
+
+    def close(self) -> None:
+        for call in self._calls.values():
+            call.close()
+
+
+def _passing_cause(site: str, reply: pb.Report | Diagnosis) -> str:
+    """The text of a fault that may pass. Any other ends the run."""
+    if isinstance(reply, Diagnosis):
+        text, lasting = str(reply), reply.lasting
+    else:
+        text, lasting = reply.failure.text, reply.failure.cause == pb.Failure.REFUSED
+    if lasting:
+        raise DksvdError(f"{site}: {text}")
+    return text
+
+
+def to_all(sites: Iterable[str], command: pb.Command) -> dict[str, pb.Command]:
+    return dict.fromkeys(sites, command)

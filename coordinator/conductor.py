@@ -1,0 +1,180 @@
+"""Sequencing the phases of a run across daemons, and starting a new epoch after each fault.
+
+Every fault has the same cure. All sites join again, go back to the latest state that all of them
+hold, link up over the edges that work, and go on with new masks.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import networkx as nx
+
+from coordinator.calls import Absence, Calls, Interruption, to_all
+from coordinator.journal import Journal
+from coordinator.topology import build_graph, make_plan, require_connected
+from dksvd.consensus.plan import MixingPlan
+from dksvd.data.columns import agree
+from dksvd.errors import DksvdError
+from dksvd.membership.folder import Folder
+from dksvd.metrics import Evaluation
+from dksvd.model import Model
+from dksvd.run_record import RunRecord
+from dksvd.training.progress import OnProgress, Progress
+from dksvd.wire.channels import PROTOCOL
+from dksvd.wire.offers import offer_from_wire
+from dksvd.wire.v1 import site_pb2 as pb
+
+CHECKPOINT_SECONDS = 2.0
+_FRUITLESS_EPOCHS = 4
+ROSTER_DIFFERS = "its roster.toml has other keys for the job's sites than the coordinator's"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model | None  # None if the coordinator asked for no copy
+    run: RunRecord
+    evaluation: Evaluation | None
+    notes: tuple[str, ...]
+
+
+def join_command(journal: Journal, token: bytes = b"") -> pb.Join:
+    return pb.Join(
+        protocol=PROTOCOL,
+        run=journal.run,
+        token=token,
+        job_json=journal.job.model_dump_json(),
+        sites=journal.sites,
+        model_copy=journal.wants_model,
+    )
+
+
+class Conductor:
+    def __init__(
+        self,
+        folder: Folder,
+        journal: Journal,
+        patience: float,
+        on_progress: OnProgress,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.folder, self.journal, self.patience = folder, journal, patience
+        self._on_progress, self._tell = on_progress, tell
+        self._graph = build_graph(journal.record.sites, journal.job)
+        make_plan(self._graph, journal.job)  # its faults should show before any site is called
+        self._calls, self._token = Calls(folder, tell), secrets.token_bytes(16)
+        self._cuts: set[tuple[str, str]] = set()
+        self._safe_step = 0
+
+    def run(self) -> Outcome:
+        fruitless, since, furthest = 0, time.monotonic(), self.journal.step
+        try:
+            while True:
+                try:
+                    self._steps(self._start(self._join()))
+                    return self._finish()
+                except Interruption as interruption:
+                    if self.journal.step > furthest:
+                        fruitless, since, furthest = 0, time.monotonic(), self.journal.step
+                    fruitless += 1
+                    if fruitless >= _FRUITLESS_EPOCHS and time.monotonic() > since + self.patience:
+                        raise DksvdError(f"the run makes no progress: {interruption}") from None
+                    self._tell(f"Recovering from: {interruption}")
+                    recoveries = self.journal.record.recoveries + 1
+                    self.journal = self.journal.recording(recoveries=recoveries)
+        finally:
+            self._calls.close()
+
+    def _join(self) -> dict[str, pb.Joined]:
+        while True:
+            try:
+                return self._calls.join(join_command(self.journal, self._token), self.patience)
+            except Absence as absence:
+                journal = self.journal
+                if not (
+                    journal.job.allow_dropouts and journal.step and {*journal.sites} - absence.sites
+                ):
+                    raise
+                self._tell(f"Going on without {', '.join(sorted(absence.sites))}.")
+                gone = dict.fromkeys(absence.sites, journal.step)
+                self.journal = journal.recording(dropped=journal.record.dropped | gone)
+
+    def _plan(self) -> MixingPlan:
+        job, graph = self.journal.job, self._graph.copy()
+        graph.remove_nodes_from(self.journal.record.dropped)
+        require_connected(graph)
+        graph.remove_edges_from(self._cuts)
+        if not nx.is_connected(graph):
+            cut = ", ".join(f"{a}-{b}" for a, b in sorted(self._cuts))
+            self._cuts.clear()  # some may have healed
+            raise Interruption(f"the sites are disconnected, as these links are down: {cut}")
+        # The user's weights were for the whole graph.
+        whole = graph.number_of_edges() == self._graph.number_of_edges()
+        return make_plan(graph, job if whole else job.but(mixing_weights=()))
+
+    def _start(self, joined: Mapping[str, pb.Joined]) -> Progress:
+        digest = self.folder.roster().digest(joined)
+        for site, reply in joined.items():
+            if reply.roster_digest != digest:
+                raise DksvdError(f"{site}: {ROSTER_DIFFERS}; give all the same roster")
+            if self.journal.step and not reply.states:
+                raise DksvdError(f"{site} no longer has this run: start a new one")
+        offers = {site: offer_from_wire(reply.offer) for site, reply in joined.items()}
+        columns, plan = agree(offers, self.journal.job), self._plan()
+        self._safe_step = max(set.intersection(*({0, *j.checkpoints} for j in joined.values())))
+        start = pb.Start(
+            columns_json=columns.model_dump_json(),
+            plan_json=plan.model_dump_json(),
+            nonces={site: reply.nonce for site, reply in joined.items()},
+            step=max(set.intersection(*({0, *reply.states} for reply in joined.values()))),
+            skip_to=max(reply.skip_to for reply in joined.values()),
+        )
+        reports = self._calls.ask(to_all(joined, pb.Command(start=start)))
+        cuts = {
+            (min(site, peer), max(site, peer))
+            for site, report in reports.items()
+            for peer in report.advanced.unreachable
+        }
+        if cuts:
+            self._cuts |= cuts
+            raise Interruption(f"no link on {', '.join(f'{a}-{b}' for a, b in sorted(cuts))}")
+        self.journal = self.journal.recording(edges=plan.edges, tree=plan.parents)
+        self.journal.save(self.folder.path)
+        return _progress(reports[plan.sites[0]].advanced)
+
+    def _steps(self, progress: Progress) -> None:
+        """One round trip a step. Nothing of a step is sent until every site has coded its rows."""
+        phases, saved = ["coding"], -CHECKPOINT_SECONDS
+        while progress.stage:
+            self._on_progress(progress)
+            began = time.monotonic()
+            checkpoint = "update" in phases and began >= saved + CHECKPOINT_SECONDS
+            advance = pb.Advance(
+                step=progress.step, phases=phases, checkpoint=checkpoint, safe_step=self._safe_step
+            )
+            replies = self._calls.ask(to_all(self.journal.sites, pb.Command(advance=advance)))
+            reports = [reply.advanced for reply in replies.values()]
+            progress, phases = _progress(reports[0]), ["consensus", "update", "coding"]
+            self.journal = self.journal.adding(reports, time.monotonic() - began)
+            if checkpoint:
+                self._safe_step, saved = progress.step, began
+                self.journal.save(self.folder.path)
+
+    def _finish(self) -> Outcome:
+        journal, first = self.journal, self.journal.sites[0]
+        record = journal.record.model_dump_json()
+        commands = to_all(journal.sites, pb.Command(finish=pb.Finish(run_record_json=record)))
+        finish = pb.Finish(run_record_json=record, send_model=journal.wants_model)
+        reports = self._calls.ask(commands | {first: pb.Command(finish=finish)})
+        finished, model = reports[first].finished, None
+        if journal.wants_model:
+            model = Model.from_bytes(self._calls.model_from(first), f"the model from {first}")
+        evaluation = None
+        if finished.evaluation_json:
+            evaluation = Evaluation.model_validate_json(finished.evaluation_json)
+        return Outcome(model, journal.record, evaluation, tuple(finished.notes))
+
+
+def _progress(report: pb.Advanced) -> Progress:
+    return Progress(**{name: getattr(report, name) for name in Progress.model_fields})

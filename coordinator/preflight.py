@@ -1,0 +1,89 @@
+"""Finding what would stop a run before it starts, and asking sites what they are doing."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import grpc
+
+from coordinator.conductor import ROSTER_DIFFERS, join_command
+from coordinator.journal import Journal
+from coordinator.topology import build_graph, make_plan
+from dksvd.data.columns import agree
+from dksvd.errors import DksvdError
+from dksvd.job import Job
+from dksvd.membership.folder import Folder
+from dksvd.wire.channels import dial
+from dksvd.wire.diagnosis import Diagnosis, diagnose
+from dksvd.wire.offers import offer_from_wire
+from dksvd.wire.v1 import site_pb2 as pb
+from dksvd.wire.v1.site_pb2_grpc import SiteStub
+
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class Finding:
+    where: str
+    text: str  # the cause and the fix
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A line of the firewall table."""
+
+    site: str
+    address: str
+    neighbours: tuple[str, ...]  # each must reach this site, or be reached by it
+
+
+def _ask_all(
+    folder: Folder, addresses: Mapping[str, str], ask: Callable[[SiteStub], Reply]
+) -> dict[str, Reply | Diagnosis]:
+    def one(site: str) -> Reply | Diagnosis:
+        with dial(folder, site, addresses[site]) as channel:
+            try:
+                return ask(SiteStub(channel))
+            except grpc.RpcError as error:
+                return diagnose(folder, site, addresses[site], error)
+
+    with ThreadPoolExecutor(64) as pool:
+        return dict(zip(addresses, pool.map(one, addresses), strict=True))
+
+
+def statuses(folder: Folder, addresses: Mapping[str, str]) -> dict[str, pb.SiteStatus | Diagnosis]:
+    return _ask_all(folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10))
+
+
+def check(folder: Folder, job: Job, model_copy: bool) -> tuple[list[Finding], list[Opening]]:
+    roster = folder.roster()
+    addresses = {member.name: member.address for member in roster.site}
+    graph = build_graph(list(addresses), job)
+    plan = make_plan(graph, job)
+    join = join_command(Journal.begin(job, tuple(addresses), model_copy))
+    replies = _ask_all(folder, addresses, lambda site: site.Check(join, timeout=120))
+
+    findings, offers, unreachable = [], {}, {}
+    for site, reply in replies.items():
+        if isinstance(reply, Diagnosis):
+            findings.append(Finding(site, str(reply)))
+            continue
+        unreachable[site] = reply.unreachable
+        if reply.report.HasField("failure"):
+            findings.append(Finding(site, reply.report.failure.text))
+            continue
+        offers[site] = offer_from_wire(reply.report.joined.offer)
+        if reply.report.joined.roster_digest != roster.digest(addresses):
+            findings.append(Finding(site, f"{ROSTER_DIFFERS}: give all the same roster"))
+    for a, b in graph.edges:
+        if b in unreachable.get(a, ()) and a in unreachable.get(b, ()):
+            text = f"neither end reaches the other (from {a}, {unreachable[a][b]}; or take the edge"
+            findings.append(Finding(f"{a}-{b}", f"{text} out of --topology)"))
+    try:
+        if offers:
+            agree(offers, job)
+    except DksvdError as error:
+        findings.append(Finding("data", str(error)))
+    openings = [Opening(site, addresses[site], tuple(graph[site])) for site in plan.sites]
+    return findings, openings

@@ -1,0 +1,54 @@
+"""Training on running sites."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from coordinator.conductor import Conductor, Outcome
+from coordinator.journal import Journal
+from dksvd.errors import DksvdError
+from dksvd.job import make_job
+from dksvd.membership.folder import Folder
+from dksvd.membership.roster import COORDINATOR
+from dksvd.training.progress import OnProgress
+
+WAIT_SECONDS = 60.0
+
+
+def train(
+    folder: str | Path,
+    *,
+    resume: bool = False,
+    model_copy: bool = True,
+    out: Path | None = None,
+    wait: float = WAIT_SECONDS,
+    on_progress: OnProgress = lambda progress: None,
+    tell: Callable[[str], None] = lambda notice: None,
+    **settings: Any,
+) -> Outcome:
+    """Run a job on all sites in the roster of a coordinator's folder. settings are Job's fields.
+
+    wait is how long to wait for a site that is away. If out is given the model is saved there,
+    and until it has been, the run stays resumable.
+    """
+    own = Folder(folder, COORDINATOR)
+    with own.locked():
+        if resume:
+            journal = Journal.load(own.path)
+            if make_job(**journal.job.model_dump() | settings) != journal.job:
+                raise DksvdError("--resume goes on with the run's own settings: leave others out")
+            if out and not journal.wants_model:
+                raise DksvdError("the run began without --out, so the model stays at the sites")
+        else:
+            journal = Journal.begin(make_job(**settings), tuple(own.roster().members), model_copy)
+        conductor = Conductor(own, journal, wait, on_progress, tell)
+        try:
+            outcome = conductor.run()
+        except DksvdError as error:
+            if conductor.journal.step > 2:  # earlier, the cause is in the job or the data
+                raise DksvdError(f"{error}. Once that is mended, go on with --resume") from None
+            raise
+        if out and outcome.model:
+            outcome.model.save(out)
+        Journal.remove(own.path)
+        return outcome

@@ -1,0 +1,208 @@
+"""scikit-learn estimators. They run the daemons' engine with one site, and add no noise."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+
+from dksvd.classifier import softmax
+from dksvd.data.table import ARRAY_LABEL, Table, Texts, as_table, name_key, value_key
+from dksvd.errors import DksvdError
+from dksvd.job import make_job
+from dksvd.sparse.coding import sparse_code
+from dksvd.training.local import fit
+
+_JOB_NAMES = {"n_components": "atoms", "n_nonzero_coefs": "sparsity", "max_iter": "iterations"}
+
+
+class _Estimator(BaseEstimator):
+    """Parameters left at None are chosen from the data; `model_.notes` says how."""
+
+    _METHOD: ClassVar[str]
+
+    def _train(self, table: Table, **fixed: Any) -> None:
+        settings = {_JOB_NAMES.get(name, name): value for name, value in self.get_params().items()}
+        seed = settings.pop("random_state")
+        if not isinstance(seed, Integral | None):
+            seed = check_random_state(seed).randint(2**31)
+        settings |= {"seed": seed, "method": self._METHOD, "protection": "none", "test_share": 0}
+        given = {name: value for name, value in (settings | fixed).items() if value is not None}
+        self.model_ = fit(table, make_job(**given))
+        self.components_ = self.model_.classifier.atoms
+        self.n_iter_ = max([1, *map(len, self.model_.curves.values())])
+
+
+class _Classifier(ClassifierMixin, _Estimator):
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        n_nonzero_coefs: int | None = None,
+        max_iter: int | None = None,
+        warmup: int | None = None,
+        features: str = "auto",
+        scaling: str = "auto",
+        class_weight: str | dict[Any, float] | None = None,
+        validation_share: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.n_nonzero_coefs = n_nonzero_coefs
+        self.max_iter = max_iter
+        self.warmup = warmup
+        self.features = features
+        self.scaling = scaling
+        self.class_weight = class_weight
+        self.validation_share = validation_share
+        self.random_state = random_state
+
+    def _table(self, x: Any, reset: bool) -> Table:
+        """Data frames keep their names and may have text columns. Arrays may be images."""
+        if hasattr(x, "iloc") and x.ndim == 2 and all(isinstance(name, str) for name in x.columns):
+            validate_data(self, x, reset=reset, skip_check_array=True)
+            if reset or not self.model_.encoding.columns.numbered:
+                return as_table(x, None)
+            return as_table(np.asarray(x), None)
+        x = validate_data(self, x, reset=reset, allow_nd=True, ensure_all_finite="allow-nan")
+        return as_table(x, None)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        table = self._table(X, reset=True)
+        if y is None:
+            raise DksvdError("fit requires y to be passed, but the target y is None")
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(y) != len(table):
+            raise DksvdError(f"X has {len(table)} rows but y has {len(y)}")
+        if len(self.classes_) < 2:
+            raise DksvdError("y holds only one class")
+        names = tuple(map(str, self.classes_))
+        if len(set(map(value_key, names))) < len(names) or not all(map(str.strip, names)):
+            names = tuple(map(str, range(len(names))))  # here "a" and "A" are two classes
+        weights = self.class_weight
+        if isinstance(weights, dict):
+            weights = {
+                name: weights.get(c, 1) for name, c in zip(names, self.classes_, strict=True)
+            }
+        label = ARRAY_LABEL
+        while label in map(name_key, table.order):
+            label += "'"
+        texts = table.texts | {label: Texts(labels, names)}
+        self._train(replace(table, texts=texts, label=label), classes=names, class_weight=weights)
+        return self
+
+    def _logits(self, x: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.logits(self._table(x, reset=False))
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._logits(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return softmax(self._logits(X))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        logits = self._logits(X)
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+class RefinedClassifier(_Classifier):
+    """A dictionary for each class, trained against each other. The most accurate of the three."""
+
+    _METHOD = "refined"
+
+
+class KSVDClassifier(_Classifier):
+    """A dictionary for each class; the least residual wins."""
+
+    _METHOD = "ksvd"
+
+
+class DKSVDClassifier(_Classifier):
+    """The paper's D-KSVD: one dictionary, and a linear classifier on its codes."""
+
+    _METHOD = "dksvd"
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        n_nonzero_coefs: int | None = None,
+        gamma: float = 0.83,
+        beta: float = 1.0,
+        decision: str = "signed",
+        schedule: str = "block",
+        max_iter: int | None = None,
+        warmup: int | None = None,
+        features: str = "auto",
+        scaling: str = "auto",
+        class_weight: str | dict[Any, float] | None = None,
+        validation_share: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            n_components,
+            n_nonzero_coefs=n_nonzero_coefs,
+            max_iter=max_iter,
+            warmup=warmup,
+            features=features,
+            scaling=scaling,
+            class_weight=class_weight,
+            validation_share=validation_share,
+            random_state=random_state,
+        )
+        self.gamma, self.beta, self.decision, self.schedule = gamma, beta, decision, schedule
+
+
+class KSVD(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
+    """Dictionary learning without labels: `transform(X) @ components_` approximates X."""
+
+    _METHOD = "ksvd"
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        n_nonzero_coefs: int | None = None,
+        max_iter: int | None = None,
+        schedule: str = "block",
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.n_nonzero_coefs = n_nonzero_coefs
+        self.max_iter = max_iter
+        self.schedule = schedule
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: None = None) -> Self:
+        self._train(as_table(validate_data(self, X), None), scaling="none")
+        self._n_features_out = len(self.components_)
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Dense, as scikit-learn's pipelines expect; sparse_code gives the same as CSR."""
+        check_is_fitted(self)
+        x, own = validate_data(self, X, reset=False), self.model_.classifier
+        sparsity = min(own.sparsity, len(own.atoms))
+        return sparse_code(x, own.atoms, sparsity, order_recursive=own.order_recursive).toarray()
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return check_array(X, accept_sparse=True) @ self.components_

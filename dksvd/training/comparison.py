@@ -1,0 +1,91 @@
+"""What federating gained: the same job on one site's rows alone, and on all rows pooled."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from dksvd.data.table import SiteTables, Table, Texts
+from dksvd.errors import DksvdError, Refusal
+from dksvd.job import Job
+from dksvd.model import Model
+from dksvd.training.local import fit
+from dksvd.training.progress import OnProgress
+from dksvd.training.site import Part, Site, batch_limit
+from dksvd.training.state import State
+
+_LABEL = "label"
+_LEARNING_SETTINGS = {
+    *("method", "features", "scaling", "atoms", "sparsity", "iterations", "warmup"),
+    *("gamma", "beta", "decision", "seed", "class_weight", "validation_share"),
+}
+
+
+def _part(site: Site, model: Model, part: Part) -> tuple[np.ndarray, np.ndarray]:
+    """The run's own split, encoded, and thinned if it is more than training could use."""
+    rows = site.rows(State(encoding=model.encoding, census=model.census), part)
+    rows = rows.sample(2 * batch_limit(model.encoding.width) / max(1, len(rows)), 0)
+    return rows.raw(), rows.labels
+
+
+def _error_of_fit(
+    model: Model,
+    learning: tuple[np.ndarray, np.ndarray],
+    test: tuple[np.ndarray, np.ndarray],
+    on_progress: OnProgress | None,
+) -> float:
+    (x, y), classes = learning, model.encoding.classes
+    kept = model.job.model_dump(include=_LEARNING_SETTINGS)
+    job = Job(**kept, protection="none", classes=classes, test_share=0)
+    names = tuple(map(str, range(x.shape[1])))
+    shape = model.encoding.columns.image_shape
+    table = Table("rows", x, names, {_LABEL: Texts(y, classes)}, shape, _LABEL)
+    # Rows too few or too alike to train on leave a site with a guess: its commonest class.
+    predicted = np.bincount(y, minlength=1).argmax()
+    with suppress(Refusal):
+        logits = fit(table, job, on_progress=on_progress).logits(Table("test", test[0], names))
+        predicted = logits.argmax(axis=1)
+    return float(np.mean(predicted != test[1]))
+
+
+def _error(site: Site, model: Model) -> tuple[int, int]:
+    """Wrong and all, among the site's test rows."""
+    state: State = State(encoding=model.encoding, census=model.census, patches=model.patches)
+    wrong, rows = 0, site.rows(state, "test")
+    for block in rows.blocks():
+        logits = model.classifier.logits(block.embedded(model.classifier.embedding))
+        wrong += int((logits.argmax(axis=1) != block.labels).sum())
+    return wrong, len(rows)
+
+
+def own_gain(site: Site, model: Model, on_progress: OnProgress | None = None) -> str:
+    """For the site's owner alone."""
+    wrong, rows = _error(site, model) if model.encoding.classes else (0, 0)
+    if not rows:
+        return "This site has no test rows on which to compare the model with one of its own."
+    alone = _error_of_fit(
+        model, _part(site, model, "learning"), _part(site, model, "test"), on_progress
+    )
+    return (
+        f"On this site's {rows:,} test rows, the federated model's error is {wrong / rows:.1%}; "
+        f"that of a model trained here alone is {alone:.1%}."
+    )
+
+
+def compare(
+    tables: Iterable[SiteTables], model: Model, on_progress: OnProgress | None = None
+) -> dict[str, float]:
+    """Errors on all sites' test rows together."""
+    sites = [Site(model.job, table, test_table) for table, test_table in tables]
+    wrong, rows = np.sum([_error(site, model) for site in sites], axis=0)
+    if not rows or not model.encoding.classes:
+        raise DksvdError("there are no test rows to compare on: set --test-share")
+    test = _joined([_part(site, model, "test") for site in sites])
+    learning = [_part(site, model, "learning") for site in sites]
+    alone = [_error_of_fit(model, own, test, on_progress) for own in learning]
+    pooled = _error_of_fit(model, _joined(learning), test, on_progress)
+    return {"alone": float(np.mean(alone)), "federated": float(wrong / rows), "pooled": pooled}
+
+
+def _joined(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([x for x, _ in parts]), np.concatenate([y for _, y in parts])

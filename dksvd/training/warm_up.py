@@ -1,0 +1,16 @@
+"""Loading the compiled kernels ahead of a run."""
+
+from functools import cache
+
+import numpy as np
+
+from dksvd.sparse.dictionary import Dictionary
+
+
+@cache
+def warm_up() -> None:
+    """The first call after installing compiles them, and later processes read the cache."""
+    rows = np.eye(2, dtype=np.float32)
+    dictionary = Dictionary(rows)
+    codes = dictionary.code(rows, 1)
+    dictionary.pull(rows, codes, codes.residual)

@@ -1,0 +1,3 @@
+from dksvd_cli.main import main
+
+raise SystemExit(main())

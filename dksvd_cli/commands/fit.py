@@ -1,0 +1,37 @@
+import argparse
+import time
+from pathlib import Path
+
+from dksvd.data.files import read_own_test, read_table
+from dksvd.job import make_job
+from dksvd.training.local import fit
+from dksvd.training.warm_up import warm_up
+from dksvd_cli import options
+from dksvd_cli.output import progress_bar
+from dksvd_cli.summaries import show_training
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--out", type=Path, required=True, metavar="MODEL")
+    parser.add_argument("--test", type=Path, metavar="FILE", help="test rows, in place of a share")
+    options.add_job_options(parser)
+    options.add_reading_options(parser)
+    parser.epilog = "Nothing leaves this machine, so here --protection is none unless you set it."
+
+
+def run(args: argparse.Namespace) -> None:
+    settings, reading = options.job_settings(args), options.reading_of(args)
+    job = make_job(**{"protection": "default" if "epsilon" in settings else "none"} | settings)
+    options.require_writable(args.out, [args.file, args.test or args.file])
+    table = read_table(args.file, reading)
+    test = (
+        read_table(args.test, reading, "test") if args.test else read_own_test(args.file, reading)
+    )
+    warm_up()
+    began = time.perf_counter()
+    with progress_bar() as on_progress:
+        model = fit(table, job, test, on_progress)
+    seconds = time.perf_counter() - began
+    model.with_missing_codes(reading.missing, table).save(args.out)
+    show_training(args.json, args.out, model.notes, model.evaluation, seconds)

@@ -1,0 +1,21 @@
+import argparse
+from pathlib import Path
+
+from dksvd.membership.roster import COORDINATOR
+from dksvd.settings_files import toml_lines
+from dksvd.storage import write_atomically
+from dksvd_cli.output import show
+from dksvd_cli.provisioning import parse_site, prepare
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("member", metavar="NAME=HOST:PORT", help=f"or the word {COORDINATOR}")
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="its own folder")
+    parser.epilog = "Keys that the folder already has are kept, so this also renews a certificate."
+
+
+def run(args: argparse.Namespace) -> None:
+    name, address = (COORDINATOR, None) if args.member == COORDINATOR else parse_site(args.member)
+    path = args.out / "request.toml"
+    write_atomically(path, toml_lines(prepare(args.out, name, address)))
+    show(args.json, {"request": str(path)}, [f"Send {path} to the authority. It holds no secret."])

@@ -1,0 +1,32 @@
+import argparse
+from pathlib import Path
+
+from dksvd.data.files import read_own_test, read_table
+from dksvd.membership.certificates import SITE
+from dksvd.membership.folder import Folder
+from dksvd_cli import options
+from site_server.daemon import default_listen, serve
+from site_server.host import Host
+from site_server.logs import Metrics
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR/NAME")
+    parser.add_argument("--data", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--test", type=Path, metavar="FILE", help="test rows, in place of a share")
+    parser.add_argument("--listen", metavar="HOST:PORT", help="default: the roster's port")
+    parser.add_argument("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics there")
+    parser.add_argument(
+        "--no-compare", action="store_true", help="after a run, do not also train alone to compare"
+    )
+    options.add_reading_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    folder, reading = Folder(args.folder, SITE), options.reading_of(args)
+    table = read_table(args.data, reading)
+    test = (
+        read_table(args.test, reading, "test") if args.test else read_own_test(args.data, reading)
+    )
+    host = Host(folder, table, test, reading.missing, not args.no_compare, Metrics(args.metrics))
+    serve(host, args.listen or default_listen(folder))

@@ -1,0 +1,50 @@
+import argparse
+from pathlib import Path
+
+from coordinator.simulation import federate, run_in_process
+from coordinator.training import train
+from dksvd.job import make_job
+from dksvd.training.comparison import compare
+from dksvd.training.warm_up import warm_up
+from dksvd_cli import options
+from dksvd_cli.cluster import local_daemons, notices
+from dksvd_cli.output import progress_bar, say
+from dksvd_cli.site_files import add_site_file_options, common_codes, load_sites
+from dksvd_cli.summaries import show_training
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="MODEL")
+    parser.add_argument("--in-process", action="store_true", help="skip the daemons")
+    parser.add_argument("--compare", action="store_true", help="also train alone, and pooled")
+    add_site_file_options(parser)
+
+
+def _tell(site: str, notice: str) -> None:
+    say(f"{site}: {notice}")
+
+
+def run(args: argparse.Namespace) -> None:
+    job = make_job(**options.job_settings(args))
+    options.require_writable(args.out, args.files)
+    sites = load_sites(args, job)
+    # Made for daemons too: it finds faults in the files at once, and may quote them.
+    federation = federate(sites, job, _tell)
+    warm_up()
+    with progress_bar() as on_progress:
+        if args.in_process:
+            model = run_in_process(federation, on_progress)
+        else:
+            with local_daemons(sites) as folder:
+                try:
+                    outcome = train(folder, wait=10, on_progress=on_progress, tell=say, **dict(job))
+                finally:
+                    for site, told in notices(folder).items():
+                        for notice in told:
+                            _tell(site, notice)
+            assert outcome.model is not None
+            model = outcome.model
+        model.with_missing_codes(common_codes(args), next(iter(sites.values()))[0]).save(args.out)
+        comparison = compare(sites.values(), model, on_progress) if args.compare else None
+    assert model.run is not None
+    show_training(args.json, args.out, model.notes, model.evaluation, model.run, comparison)

@@ -1,0 +1,36 @@
+import argparse
+from pathlib import Path
+from typing import Any
+
+from coordinator.preflight import statuses
+from dksvd.membership.folder import Folder
+from dksvd.membership.roster import COORDINATOR
+from dksvd.wire.diagnosis import Diagnosis
+from dksvd_cli.output import show, table_lines
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, metavar="FOLDER", help="the coordinator's, or a site's"
+    )
+    parser.add_argument("--at", metavar="HOST:PORT", help="where a site reaches its own daemon")
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = Folder(args.folder)
+    addresses = {member.name: member.address for member in folder.roster().site}
+    if folder.name != COORDINATOR:
+        addresses = {folder.name: args.at or addresses.get(folder.name, "")}
+    sites: dict[str, Any] = {}
+    rows, faults = [["site", "run", "step", "stage", "phase", "waiting for"]], []
+    for site, reply in statuses(folder, addresses).items():
+        if isinstance(reply, Diagnosis):
+            sites[site] = {"fault": str(reply)}
+            faults.append(f"{site}: {reply}")
+            continue
+        fields = {name: getattr(reply, name) for name in ("run", "step", "stage", "phase")}
+        sites[site] = fields | {"waiting_for": list(reply.waiting_for)}
+        cells = [*fields.values(), ", ".join(reply.waiting_for)]
+        rows.append([site, *(cells if reply.run else ["idle", "", "", "", ""])])
+    show(args.json, {"sites": sites}, [*table_lines(rows), *faults])
+    return bool(faults)

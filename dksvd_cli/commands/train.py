@@ -1,0 +1,40 @@
+import argparse
+from pathlib import Path
+
+from coordinator.training import WAIT_SECONDS, train
+from dksvd_cli import options
+from dksvd_cli.output import progress_bar, say
+from dksvd_cli.summaries import show_training
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR/coordinator")
+    parser.add_argument(
+        "--out", type=Path, metavar="MODEL", help="without it, the model stays at the sites"
+    )
+    parser.add_argument("--resume", action="store_true", help="go on with the unfinished run")
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=WAIT_SECONDS,
+        metavar="SECONDS",
+        help="for a site that is away (default %(default)g)",
+    )
+    options.add_job_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.out:
+        options.require_writable(args.out)
+    with progress_bar() as on_progress:
+        outcome = train(
+            args.folder,
+            resume=args.resume,
+            model_copy=args.out is not None,
+            out=args.out,
+            wait=args.wait,
+            on_progress=on_progress,
+            tell=say,
+            **options.job_settings(args),
+        )
+    show_training(args.json, args.out, outcome.notes, outcome.evaluation, outcome.run)

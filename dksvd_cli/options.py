@@ -1,0 +1,86 @@
+"""Options that commands share. Each comes from a pydantic field, so it is described only once."""
+
+import argparse
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from dksvd.data.reading import Reading
+from dksvd.data.table import is_number
+from dksvd.errors import DksvdError
+from dksvd.job import Job
+from dksvd.records import explain
+from dksvd.settings_files import read_toml
+
+_JOINED = {"ignore", "categorical", "classes", "label_map", "class_weight"}  # may be repeated
+
+
+def _add_fields(parser: argparse.ArgumentParser, title: str, kind: type[BaseModel]) -> Any:
+    group = parser.add_argument_group(title)
+    for name, field in kind.model_fields.items():
+        default = f" (default {field.default})" if field.default else ""
+        details: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
+        if bool in (field.annotation, *get_args(field.annotation)):
+            details = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is Literal:
+            details = {"choices": get_args(field.annotation), "type": str.lower}
+        elif name in _JOINED or name == "missing":
+            details["action"] = "append"
+        words = f"{field.description}{default}".replace("%", "%%")
+        flag = "--" + name.replace("_", "-")
+        group.add_argument(flag, default=argparse.SUPPRESS, help=words, **details)
+    return group
+
+
+def _given(args: argparse.Namespace, kind: type[BaseModel]) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if name in kind.model_fields}
+    return {name: ",".join(value) if name in _JOINED else value for name, value in given.items()}
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    group = _add_fields(parser, "the job", Job)
+    group.add_argument("--job", type=Path, metavar="FILE.toml", help="these options, in a file")
+
+
+def job_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Only what the user set. The command line wins over the file."""
+    written = read_toml(args.job) if args.job else {}
+    return {key.lower().replace("-", "_"): value for key, value in written.items()} | _given(
+        args, Job
+    )
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    _add_fields(parser, "reading files (worked out from the file if not given)", Reading)
+
+
+def reading_of(args: argparse.Namespace, **changes: Any) -> Reading:
+    try:
+        return Reading(**_given(args, Reading) | changes)
+    except ValidationError as error:
+        raise DksvdError(explain(error)) from None
+
+
+def require_writable(out: Path, inputs: Iterable[Path] = ()) -> None:
+    """Before the work, not after it."""
+    folder = out.resolve().parent
+    if out.exists() and not out.is_file():
+        raise DksvdError(f"--out {out} is not a file: give a file's name")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise DksvdError(f"--out {out}: there is no folder {folder} to write in")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise DksvdError(f"--out {out} is also an input, which it would replace")
+
+
+def reading_for(model_codes: Mapping[str, Iterable[str]], args: argparse.Namespace) -> Reading:
+    """The reader must know a model's missing-value words; the model sees to the numbers."""
+    words = [
+        f"{column}={code}" if column else code
+        for column, codes in model_codes.items()
+        for code in codes
+        if not is_number(code)
+    ]
+    return reading_of(args, missing=[*getattr(args, "missing", ()), *words])

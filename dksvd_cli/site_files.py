@@ -1,0 +1,86 @@
+"""Several files as sites, or one file divided among sites: what simulate and audit start from."""
+
+import argparse
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dksvd.data.columns import column_texts, label_column
+from dksvd.data.files import read_own_test, read_table
+from dksvd.data.partition import PARTITIONS, partition
+from dksvd.data.table import SiteTables, Table
+from dksvd.errors import DksvdError
+from dksvd.job import Job
+from dksvd.limits import MOST_SITES
+from dksvd.membership.roster import AUTHORITY, COORDINATOR
+from dksvd_cli.options import add_job_options, add_reading_options, reading_of
+
+DEFAULT_SITES = 3
+
+
+def add_site_file_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="one file a site")
+    parser.add_argument("--sites", type=int, help="divide one file among so many (default 3)")
+    parser.add_argument("--partition", choices=PARTITIONS, help="how to divide it (default iid)")
+    add_job_options(parser)
+    add_reading_options(parser)
+    parser.epilog = "--missing FILE:COLUMN=CODE declares a code for one of the files alone."
+
+
+def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
+    if len(args.files) > 1 and (args.sites is not None or args.partition):
+        raise DksvdError("--sites and --partition divide one file; several files are one site each")
+    if not 1 <= (count := DEFAULT_SITES if args.sites is None else args.sites) <= MOST_SITES:
+        raise DksvdError(f"--sites must be 1 to {MOST_SITES:,}")
+    sites = {}
+    for name, path in zip(_site_names(args.files), args.files, strict=True):
+        own = [code for files, code in _codes(args) if not files or path in files]
+        reading = reading_of(args, missing=own)
+        sites[name] = read_table(path, reading), read_own_test(path, reading)
+    if len(sites) > 1:
+        return sites
+    return divide(*sites.popitem()[1], job, count, args.partition or "iid")
+
+
+def common_codes(args: argparse.Namespace) -> list[str]:
+    """The --missing codes that hold for every file."""
+    return [code for files, code in _codes(args) if not files or len(args.files) == 1]
+
+
+def _codes(args: argparse.Namespace) -> list[tuple[list[Path], str]]:
+    codes = []
+    for entry in getattr(args, "missing", ()):
+        prefix, _, code = entry.partition(":")
+        files = [
+            path for path in args.files if code and prefix in (str(path), path.name, path.stem)
+        ]
+        codes.append((files, code if files else entry))
+    return codes
+
+
+def _site_names(files: list[Path]) -> list[str]:
+    """The files' own names, if they can serve."""
+    names = [re.sub(r"[^A-Za-z0-9_.-]", "_", path.stem)[:64].lstrip("_.-") for path in files]
+    distinct = {name.lower() for name in names} - {"", AUTHORITY, COORDINATOR}
+    return names if len(distinct) == len(files) else _numbered(len(files))
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"site{number}" for number in range(1, count + 1)]
+
+
+def divide(
+    table: Table, test: Table | None, job: Job, count: int, scheme: str
+) -> dict[str, SiteTables]:
+    label = label_column(table, job)
+    labels = np.zeros(len(table), int) if label is None else column_texts(table, label).codes
+    parts = zip(_numbered(count), partition(labels, count, scheme, job.seed), strict=True)
+    return {
+        name: (
+            replace(table.take(rows), source=f"{table.source}, {name}"),
+            None if test is None else test.take(slice(place, None, count)),
+        )
+        for place, (name, rows) in enumerate(parts)
+    }

@@ -1,0 +1,94 @@
+"""What a run uses up when it starts: the owner's approval, and part of the privacy budget."""
+
+import hashlib
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from dksvd.errors import DksvdError, Refusal
+from dksvd.job import Job
+from dksvd.records import Record
+from dksvd.storage import write_atomically
+from site_server.policy import Policy
+
+_MOST_PENDING = 20
+
+
+class Proposal(Record):
+    """All that an owner agrees to."""
+
+    job: Job
+    sites: tuple[str, ...]
+    model_copy_wanted: bool
+
+    @property
+    def code(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:20]
+
+
+class Approvals:
+    """A file for each job, named by its code: CODE.pending, and then CODE.approved."""
+
+    def __init__(self, site_folder: Path) -> None:
+        self._folder = site_folder / "approvals"
+
+    def require(self, proposal: Proposal) -> None:
+        if (self._folder / f"{proposal.code}.approved").exists():
+            return
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._folder / f"{proposal.code}.pending", proposal.model_dump_json())
+        for old in self._pending_files()[:-_MOST_PENDING]:
+            old.unlink()
+        raise Refusal(
+            f"its owner must approve the job with `dksvd approve FOLDER {proposal.code}`; "
+            "then start it again"
+        )
+
+    def _pending_files(self) -> list[Path]:
+        return sorted(self._folder.glob("*.pending"), key=lambda path: path.stat().st_mtime)
+
+    def pending(self) -> list[Proposal]:
+        return [Proposal.model_validate_json(path.read_bytes()) for path in self._pending_files()]
+
+    def approve(self, code: str) -> None:
+        if code not in [path.stem for path in self._pending_files()]:
+            raise DksvdError(f"no job {code!r} is waiting for approval")
+        (self._folder / f"{code}.pending").replace(self._folder / f"{code}.approved")
+
+    def use(self, proposal: Proposal) -> None:
+        (self._folder / f"{proposal.code}.approved").unlink(missing_ok=True)
+
+
+class Debit(Record):
+    run: str
+    time: datetime
+    epsilon: float
+    delta: float
+
+
+class Budget(Record):
+    """budget.json: the site's runs with --epsilon. Their ε and δ add up."""
+
+    version: Literal[1] = 1
+    debits: tuple[Debit, ...] = ()
+
+    @staticmethod
+    def load(site_folder: Path) -> "Budget":
+        path = site_folder / "budget.json"
+        return Budget.model_validate_json(path.read_bytes()) if path.exists() else Budget()
+
+    def require(self, job: Job, policy: Policy) -> None:
+        if policy.budget_epsilon is None:
+            return
+        epsilon = policy.budget_epsilon - sum(debit.epsilon for debit in self.debits)
+        delta = policy.budget_delta - sum(debit.delta for debit in self.debits)
+        if (job.epsilon or 0) > epsilon + 1e-9 or job.delta > delta + 1e-15:
+            raise Refusal(
+                f"its privacy budget has ε = {max(0, epsilon):.4g} and δ = {max(0, delta):.3g} left"
+            )
+
+    def debit(self, site_folder: Path, run: str, job: Job) -> None:
+        if job.epsilon:
+            debit = Debit(run=run, time=datetime.now(UTC), epsilon=job.epsilon, delta=job.delta)
+            spent = self.but(debits=(*self.debits, debit))
+            write_atomically(site_folder / "budget.json", spent.model_dump_json(indent=1))

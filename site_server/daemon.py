@@ -1,0 +1,89 @@
+"""Starting and stopping the server."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from dksvd.errors import DksvdError
+from dksvd.limits import MOST_SITES
+from dksvd.membership.folder import Folder
+from dksvd.membership.roster import split_address
+from dksvd.training.warm_up import warm_up
+from dksvd.wire.channels import SERVER_OPTIONS, server_credentials
+from dksvd.wire.v1.site_pb2_grpc import add_SiteServicer_to_server
+from site_server.host import Host
+from site_server.logs import JsonFormatter, log
+from site_server.service import SiteService
+
+# Threads start only when needed. Calls are capped below them, so that health never has to queue.
+_THREADS = 2 * MOST_SITES + 64
+
+
+def default_listen(folder: Folder) -> str:
+    """The roster's port on every interface, since a public name is often not the machine's own."""
+    if (member := folder.roster().members.get(folder.name)) is None:
+        raise DksvdError(f"{folder.name} is not in its own roster.toml")
+    host, port = split_address(member.address)
+    if host in ("localhost", "::1") or host.startswith("127."):
+        return member.address
+    return f"[::]:{port}" if socket.has_dualstack_ipv6() else f"0.0.0.0:{port}"
+
+
+class Daemon:
+    """Serves from construction until stop()."""
+
+    def __init__(self, host: Host, listen: str) -> None:
+        split_address(listen)
+        host.policy()  # a fault in it should stop the start, not the first job
+        self._service, self._health = SiteService(host), health.HealthServicer()
+        self._threads = ThreadPoolExecutor(_THREADS, "call")
+        self._server = grpc.server(
+            self._threads, options=SERVER_OPTIONS, maximum_concurrent_rpcs=_THREADS
+        )
+        add_SiteServicer_to_server(self._service, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._health.set("dksvd.wire.v1.Site", health_pb2.HealthCheckResponse.SERVING)
+        try:
+            self.port = self._server.add_secure_port(listen, server_credentials(host.folder))
+        except RuntimeError:
+            raise DksvdError(
+                f"cannot listen on {listen}: the port is in use, or the address is not this "
+                "machine's; choose another with --listen"
+            ) from None
+        self._server.start()
+
+    def stop(self) -> None:
+        """Returns once the phase in hand has ended, so no file is left half written."""
+        self._health.enter_graceful_shutdown()
+        self._server.stop(None).wait()
+        self._service.stop()
+        self._threads.shutdown()
+
+
+def serve(host: Host, listen: str, on_ready: Callable[[int], None] = lambda port: None) -> None:
+    """Run as this process's daemon until SIGTERM or SIGINT."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    log.setLevel(logging.INFO)
+    stopped = threading.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: stopped.set())
+    with host.folder.locked():
+        daemon = Daemon(host, listen)
+        log.info("serving", extra={"fields": {"site": host.folder.name, "listen": listen}})
+        on_ready(daemon.port)
+        try:
+            warm_up()
+            # Python runs a handler only when this thread wakes, and a signal may hit another.
+            while not stopped.wait(0.2):
+                pass
+        finally:
+            daemon.stop()
+        log.info("stopped")

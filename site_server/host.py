@@ -1,0 +1,133 @@
+"""What a daemon holds from start to stop: its folder, its rows, and its verdicts on jobs."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from pydantic import ValidationError
+
+from dksvd.data.columns import Offer, make_offer
+from dksvd.data.table import Table, name_key
+from dksvd.errors import DksvdError, Refusal
+from dksvd.job import Job
+from dksvd.membership.folder import MASK_KEY, Folder, read_key
+from dksvd.membership.roster import Roster
+from dksvd.records import explain
+from dksvd.settings_files import read_settings
+from dksvd.wire.channels import PROTOCOL
+from dksvd.wire.v1 import site_pb2 as pb
+from site_server.consent import Approvals, Budget, Proposal
+from site_server.logs import AuditLog, Metrics
+from site_server.policy import POLICY, Policy
+from site_server.run_store import RunStore
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A job that this site will take part in."""
+
+    run: str
+    proposal: Proposal
+    policy: Policy
+    roster: Roster
+    table: Table  # only the columns on offer
+    offer: Offer
+    store: RunStore | None  # if the run has started here before
+
+
+@dataclass
+class Host:
+    folder: Folder
+    table: Table
+    test_table: Table | None = None
+    missing: tuple[str, ...] = ()  # the owner's codes, for the site's own model file
+    compare_alone: bool = True
+    metrics: Metrics = field(default_factory=lambda: Metrics(None))
+
+    def __post_init__(self) -> None:
+        self.mask_key = read_key(self.folder.path / MASK_KEY)
+        self.audit = AuditLog(self.folder.path)
+        self.store: RunStore | None = None
+
+    def policy(self) -> Policy:
+        return read_settings(self.folder.path / POLICY, Policy)
+
+    @cached_property
+    def data_hash(self) -> str:
+        total = hashlib.sha256()
+        for table in filter(None, [self.table, self.test_table]):
+            total.update(repr((table.number_names, table.numbers.shape)).encode())
+            for start in range(0, len(table), 4096):
+                total.update(np.ascontiguousarray(table.numbers[start : start + 4096]).data)
+            for name, texts in table.texts.items():
+                total.update(repr((name, texts.values)).encode() + texts.codes.tobytes())
+        return total.hexdigest()
+
+    def admit(self, join: pb.Join) -> Admission:
+        """Raises a Refusal, or says what the site would bring. Nothing is spent yet."""
+        proposal = _read_proposal(join)
+        job, sites = proposal.job, proposal.sites
+        try:
+            policy, roster = self.policy(), self.folder.roster()
+        except DksvdError as error:
+            raise Refusal(f"its {POLICY} or roster has a fault, which its log names") from error
+        self._require_members(roster, sites)
+        policy.admit(job, len(sites), len(self.table), proposal.model_copy_wanted)
+        table = policy.offered(self.table)
+        offer = make_offer(table, job)
+        if self.test_table is not None:
+            require_same_columns(table, policy.offered(self.test_table), job)
+        policy.admit_size(job, len(offer.columns), max(2, len(job.classes)), job.atoms)
+
+        self.store = self.store or RunStore.open(self.folder.path)
+        store = self.store if self.store and self.store.enlistment.run == join.run else None
+        if store:
+            self._require_unchanged(store, proposal)
+        else:
+            Budget.load(self.folder.path).require(job, policy)
+            if policy.approve_jobs:
+                Approvals(self.folder.path).require(proposal)
+        return Admission(join.run, proposal, policy, roster, table, offer, store)
+
+    def _require_members(self, roster: Roster, sites: tuple[str, ...]) -> None:
+        members, name = roster.members, self.folder.name
+        if strangers := [site for site in sites if site not in members]:
+            raise Refusal(
+                f"{strangers[0]!r} is not in its roster.toml, which its owner must update"
+            )
+        if name not in sites or len(set(sites)) != len(sites):
+            raise Refusal("the job must list each site once, and this one too")
+        if members[name].mask_key != self.mask_key.public_key().public_bytes_raw().hex():
+            raise Refusal(f"its {MASK_KEY} is not the one in its roster.toml")
+
+    def _require_unchanged(self, store: RunStore, proposal: Proposal) -> None:
+        first = store.enlistment.proposal
+        fewer = first.job.allow_dropouts and set(proposal.sites) <= set(first.sites)
+        if proposal != (first.but(sites=proposal.sites) if fewer else first):
+            raise Refusal("the run began with another job or other sites: start a new run")
+        if store.enlistment.data != self.data_hash:
+            raise Refusal("its data has changed since the run began: restore it, or start anew")
+
+
+def require_same_columns(table: Table, test_table: Table, job: Job) -> None:
+    """Or a wrong test file would show only at the last step."""
+    own, tested = (make_offer(given, job) for given in (table, test_table))
+    if not set(map(name_key, own.columns)) <= set(map(name_key, tested.columns)):
+        raise Refusal("its test file lacks columns that its training file has")
+
+
+def _read_proposal(join: pb.Join) -> Proposal:
+    if join.protocol != PROTOCOL:
+        raise Refusal(
+            f"it speaks protocol {PROTOCOL} and the coordinator {join.protocol}: "
+            "install the same release on both"
+        )
+    if not re.fullmatch(r"[0-9A-Za-z-]{1,64}", join.run):
+        raise Refusal("the run's name must be letters, digits and hyphens")
+    try:
+        job = Job.model_validate_json(join.job_json)
+    except ValidationError as error:
+        raise Refusal(f"it does not understand the job ({explain(error)})") from None
+    return Proposal(job=job, sites=tuple(join.sites), model_copy_wanted=join.model_copy)

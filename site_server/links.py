@@ -1,0 +1,191 @@
+"""The streams to a site's neighbours, for one epoch."""
+
+import hmac
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+
+import grpc
+import numpy as np
+
+from dksvd.consensus.mixing import Exchange
+from dksvd.errors import Refusal
+from dksvd.privacy.masks import Masks
+from dksvd.wire.channels import CHUNK_BYTES, CONNECT_SECONDS
+from dksvd.wire.v1 import site_pb2 as pb
+from dksvd.wire.v1.site_pb2_grpc import SiteStub
+
+_MOST_QUEUED = 16  # chunks from one peer; past that, flow control makes it wait
+_HEAD_START = 0.5  # for the end that dials first
+
+Outbox = SimpleQueue[pb.Frame | None]
+
+
+class LinkFailure(Refusal):
+    """The epoch is over, but the run can go on in another."""
+
+
+class Links:
+    def __init__(
+        self,
+        site: str,
+        peers: set[str],
+        run: str,
+        epoch: bytes,
+        masks: Masks,
+        dial: Callable[[str], grpc.Channel],
+    ) -> None:
+        self.site, self.peers, self.run, self.epoch = site, peers, run, epoch
+        self.sent: Counter[str] = Counter()
+        self.waiting_for: tuple[str, ...] = ()
+        self._masks, self._dial = masks, dial
+        self._changed = threading.Condition()
+        self._failure: str | None = None
+        self._inbox: dict[str, deque[pb.Frame]] = {peer: deque() for peer in peers}
+        self._outbox: dict[str, Outbox] = {}  # of the first stream that came up with each peer
+        self._sequence: Counter[str] = Counter()
+        self._closers: list[Callable[[], object]] = []
+
+    def connect(self) -> list[str]:
+        """Returns the peers that neither end could reach."""
+        deadline = time.monotonic() + CONNECT_SECONDS
+        for peer in self.peers:
+            threading.Thread(target=self._keep_dialling, args=(peer, deadline), daemon=True).start()
+        self.waiting_for = tuple(sorted(self.peers))
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._failure or len(self._outbox) == len(self.peers), CONNECT_SECONDS
+            )
+            self.waiting_for = ()
+            self._require_open()
+            return sorted(self.peers - self._outbox.keys())
+
+    def _keep_dialling(self, peer: str, deadline: float) -> None:
+        pause = 0 if self.site < peer else _HEAD_START
+        while time.monotonic() < deadline:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._failure or peer in self._outbox, pause):
+                    return
+            pause, outbox = _HEAD_START, self._greet(peer, "dial")
+            with self._dial(peer) as channel:
+                call = SiteStub(channel).Link(iter(outbox.get, None))
+                self._on_close(call.cancel)
+                try:
+                    if self._is_greeting(next(call, None), peer, "answer"):
+                        self._read(peer, call, outbox)
+                except grpc.RpcError:
+                    pass  # not up yet, or not reachable from this end
+                finally:
+                    outbox.put(None)
+
+    def answer(self, peer: str, greeting: pb.Frame, frames: Iterator[pb.Frame]) -> Outbox:
+        """Take a stream that the peer dialled. Returns the frames to send on it."""
+        if peer not in self.peers:
+            raise Refusal(f"{peer} is not a neighbour in the current plan")
+        if not self._is_greeting(greeting, peer, "dial"):
+            raise Refusal(f"{peer} does not hold the mask key that the roster lists")
+        outbox = self._greet(peer, "answer")
+        self._on_close(lambda: outbox.put(None))
+        threading.Thread(target=self._read, args=(peer, frames, outbox), daemon=True).start()
+        return outbox
+
+    def _greet(self, peer: str, end: str) -> Outbox:
+        """The proof is what stops the CA's holder from answering in a neighbour's place."""
+        outbox: Outbox = SimpleQueue()
+        proof = self._masks.proof(peer, f"{end} {self.site}")
+        outbox.put(pb.Frame(run=self.run, epoch=self.epoch, proof=proof))
+        return outbox
+
+    def _is_greeting(self, frame: pb.Frame | None, peer: str, end: str) -> bool:
+        expected = self._masks.proof(peer, f"{end} {peer}")
+        return frame is not None and hmac.compare_digest(frame.proof, expected)
+
+    def _read(self, peer: str, frames: Iterator[pb.Frame], outbox: Outbox) -> None:
+        inbox, fault = self._inbox[peer], f"the link to {peer} broke"
+        with self._changed:
+            self._outbox.setdefault(peer, outbox)
+            self._changed.notify_all()
+        try:
+            for sequence, frame in enumerate(frames, 1):
+                if (frame.run, frame.epoch, frame.sequence) != (self.run, self.epoch, sequence):
+                    fault = f"{peer} sent a replayed or stray frame"
+                    break
+                if frame.ByteSize() > CHUNK_BYTES + 256:
+                    fault = f"{peer} sent an oversized frame"
+                    break
+                with self._changed:
+                    self._changed.wait_for(lambda: self._failure or len(inbox) < _MOST_QUEUED)
+                    if self._failure:
+                        break
+                    inbox.append(frame)
+                    self._changed.notify_all()
+        except grpc.RpcError:
+            pass
+        self.close(fault)
+
+    def exchange(self, exchange: Exchange, step: int) -> list[np.ndarray]:
+        self._require_open()
+        if exchange.send_to:
+            self._send(exchange, step)
+        self.waiting_for = exchange.wait_for
+        vectors = []
+        for peer in exchange.wait_for:
+            vectors.append(self._receive(peer, exchange, step))
+            self.waiting_for = self.waiting_for[1:]
+        return vectors
+
+    def _send(self, exchange: Exchange, step: int) -> None:
+        content = exchange.vector.data.cast("B")
+        for start in range(0, len(content), CHUNK_BYTES):
+            chunk = bytes(content[start : start + CHUNK_BYTES])
+            for peer in exchange.send_to:
+                self._sequence[peer] += 1
+                self.sent[peer] += len(chunk)
+                self._outbox[peer].put(
+                    pb.Frame(
+                        run=self.run,
+                        epoch=self.epoch,
+                        sequence=self._sequence[peer],
+                        step=step,
+                        kind=exchange.kind.name,
+                        size=len(content),
+                        chunk=chunk,
+                    )
+                )
+
+    def _receive(self, peer: str, exchange: Exchange, step: int) -> np.ndarray:
+        """The size comes from our own vector, so a peer cannot make us allocate."""
+        inbox, size, chunks = self._inbox[peer], exchange.vector.nbytes, []
+        for start in range(0, size, CHUNK_BYTES):
+            with self._changed:
+                self._changed.wait_for(lambda: self._failure or inbox)
+                self._require_open()
+                frame = inbox.popleft()
+                self._changed.notify_all()
+            chunks.append(frame.chunk)
+            expected = step, exchange.kind, size, min(CHUNK_BYTES, size - start)
+            if (frame.step, frame.kind, frame.size, len(chunks[-1])) != expected:
+                raise LinkFailure(f"{peer} sent a frame of the wrong step, kind or size")
+        return np.frombuffer(b"".join(chunks), exchange.vector.dtype)
+
+    def _require_open(self) -> None:
+        if self._failure:
+            raise LinkFailure(self._failure)
+
+    def _on_close(self, closer: Callable[[], object]) -> None:
+        with self._changed:
+            if not self._failure:
+                self._closers.append(closer)
+                return
+        closer()
+
+    def close(self, reason: str) -> None:
+        """End every stream and wake every wait. The neighbours then fail in turn, at once."""
+        with self._changed:
+            self._failure = self._failure or reason
+            closers, self._closers = self._closers, []
+            self._changed.notify_all()
+        for closer in closers:
+            closer()

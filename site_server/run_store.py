@@ -1,0 +1,137 @@
+"""The run/ folder: what lets a site go on with its latest run after a crash."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from typing import ClassVar, Generic
+
+from pydantic import Field
+
+from dksvd.data.columns import Columns
+from dksvd.errors import DksvdError, Refusal
+from dksvd.storage import Stored, sync_folder, write_atomically
+from dksvd.training.state import MemoryT, State
+from dksvd.training.trainer import first_state, memory_type
+from site_server.consent import Proposal
+
+
+class Enlistment(Stored):
+    FORMAT: ClassVar[str] = "cloud-dksvd site run"
+    VERSION: ClassVar[int] = 1
+
+    run: str
+    proposal: Proposal
+    columns: Columns
+    data: str  # a hash of the rows
+    secret: str = Field(repr=False)  # the source of this run's noise
+
+
+class Checkpoint(Stored, Generic[MemoryT]):
+    FORMAT: ClassVar[str] = "cloud-dksvd checkpoint"
+    VERSION: ClassVar[int] = 1
+
+    state: State[MemoryT]
+
+
+class RunStore:
+    def __init__(self, site_folder: Path, enlistment: Enlistment) -> None:
+        self.folder, self.enlistment = site_folder / "run", enlistment
+        self.job = enlistment.proposal.job
+        self._kind = Checkpoint[memory_type(self.job)]  # type: ignore[misc]
+        # A failure elsewhere can find this site one step ahead of the others, never two.
+        self._recent: dict[int, State] = {}
+        self._released: dict[str, tuple[str, str]] = {}  # place: the sites, and the content
+        if (path := self.folder / "releases").exists():
+            lines = [line.split() for line in path.read_text().splitlines()]
+            self._released = {line[0]: (line[1], line[2]) for line in lines if line[3:] == ["."]}
+
+    @staticmethod
+    def open(site_folder: Path) -> "RunStore | None":
+        path = site_folder / "run" / "enlistment"
+        try:
+            return RunStore(site_folder, Enlistment.load(path)) if path.exists() else None
+        except DksvdError:
+            return None  # that run cannot be resumed, which must not bar a new one
+
+    @staticmethod
+    def create(site_folder: Path, enlistment: Enlistment) -> "RunStore":
+        """Takes the place of any earlier run."""
+        folder = site_folder / "run"
+        (folder / "enlistment").unlink(missing_ok=True)
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.mkdir(0o700)
+        (folder / "releases").touch()
+        write_atomically(folder / "enlistment", enlistment.to_bytes(), 0o600)
+        sync_folder(site_folder)
+        return RunStore(site_folder, enlistment)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"{step}.checkpoint"
+
+    def checkpoints(self) -> list[int]:
+        """Step 0 needs no file."""
+        return sorted({0, *(int(path.stem) for path in self.folder.glob("[0-9]*.checkpoint"))})
+
+    def states(self) -> list[int]:
+        return sorted({*self.checkpoints(), *self._recent})
+
+    def remember(self, state: State) -> None:
+        self._recent = dict([*self._recent.items()][-1:]) | {state.step: state}
+
+    def checkpoint(self, state: State, safe_step: int) -> None:
+        self._kind.model_construct(state=state).save(self._path(state.step))
+        for step in self.checkpoints():
+            if step < safe_step:
+                self._path(step).unlink(missing_ok=True)
+
+    def restore(self, step: int) -> State:
+        """Go back to a step. Later states are dropped, since the run may now go another way."""
+        if step not in self.states():
+            raise Refusal(f"it has no state for step {step}")
+        state = self._recent.get(step) or self._load(step)
+        self._recent = {step: state}
+        for later in self.checkpoints():
+            if later > step:
+                self._path(later).unlink()
+        for unfinished in self.folder.glob(".*.part"):
+            unfinished.unlink()
+        return state
+
+    def _load(self, step: int) -> State:
+        if step == 0:
+            return first_state(self.job, self.enlistment.columns)
+        try:
+            return self._kind.load(self._path(step)).state
+        except DksvdError as error:
+            self._path(step).replace(self._path(step).with_suffix(".damaged"))
+            raise Refusal("a checkpoint is damaged; --resume will use an earlier one") from error
+
+    def skip_to(self, sites: tuple[str, ...]) -> int:
+        """The first step from which nothing has been released to another set of sites."""
+        group = _group(sites)
+        others = [place for place, (earlier, _) in self._released.items() if earlier != group]
+        return max((int(place.split(".")[0]) + 1 for place in others), default=0)
+
+    def record_release(self, sites: tuple[str, ...], place: str, content: bytes) -> None:
+        """On disk before the vector leaves. Other jobs keep their sites and may repeat freely."""
+        if not (self.job.allow_dropouts or self.job.epsilon):
+            return
+        entry = _group(sites), hashlib.sha256(content).hexdigest()[:32]
+        earlier = self._released.get(place)
+        if earlier and earlier[0] != entry[0]:
+            raise Refusal("it will not sum a step again over another set of sites")
+        if earlier and earlier != entry and self.job.epsilon:
+            raise Refusal("a repeated step came out differently, which would overspend --epsilon")
+        if not earlier:
+            with (self.folder / "releases").open("a") as file:
+                # The line before may have been cut short, and this one is whole only with its dot.
+                file.write(f"\n{place} {entry[0]} {entry[1]} .")
+                file.flush()
+                os.fsync(file.fileno())
+            self._released[place] = entry
+
+
+def _group(sites: tuple[str, ...]) -> str:
+    return hashlib.sha256(" ".join(sorted(sites)).encode()).hexdigest()[:16]

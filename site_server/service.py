@@ -1,0 +1,191 @@
+"""The gRPC service: who may call what, and the one place where errors become replies."""
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import NoReturn, cast
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from dksvd.errors import DksvdError, Refusal
+from dksvd.membership.certificates import SITE, Identity
+from dksvd.membership.roster import COORDINATOR, Member
+from dksvd.training.comparison import own_gain
+from dksvd.training.warm_up import warm_up
+from dksvd.wire.channels import CONNECT_SECONDS, dial
+from dksvd.wire.diagnosis import diagnose
+from dksvd.wire.v1 import site_pb2 as pb
+from dksvd.wire.v1.site_pb2_grpc import SiteServicer
+from site_server.epoch import Epoch, joined
+from site_server.host import Host
+from site_server.links import LinkFailure, Links
+from site_server.logs import log
+
+
+class Busy(Exception):
+    pass
+
+
+class SiteService(SiteServicer):
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._epoch: Epoch | None = None
+        self._changed = threading.Condition()
+        self._stopping = False
+
+    def Steer(
+        self, commands: Iterator[pb.Command], context: grpc.ServicerContext
+    ) -> Iterator[pb.Report]:
+        self._caller(context, "Steer", COORDINATOR)
+        try:
+            join = next(commands, pb.Command()).join
+            with self._new_epoch(join.token) as epoch:
+                context.add_callback(epoch.cancel)
+                warm_up()
+                yield from epoch.serve(join, commands)
+        except grpc.RpcError:
+            pass  # the coordinator has gone
+        except Exception as error:
+            yield self._failure(error)
+
+    def Link(self, frames: Iterator[pb.Frame], context: grpc.ServicerContext) -> Iterator[pb.Frame]:
+        peer = self._caller(context, "Link", SITE)
+        greeting = next(frames, pb.Frame())
+        with self._changed:
+            # The neighbour may have had its Start before ours arrived.
+            links = self._changed.wait_for(lambda: self._links_of(greeting), CONNECT_SECONDS / 5)
+        try:
+            if links is None:
+                raise Refusal("the frame is not of the current run and epoch")
+            outbox = links.answer(peer, greeting, frames)
+        except Refusal as refusal:
+            self._deny(context, peer, "Link", str(refusal))
+        yield from iter(outbox.get, None)
+
+    def Check(self, join: pb.Join, context: grpc.ServicerContext) -> pb.Checked:
+        self._caller(context, "Check", COORDINATOR)
+        unreachable = {}
+        try:
+            self.host.audit.record("checked", job=join.job_json[:4096], sites=join.sites[:1000])
+            members = self.host.folder.roster().members
+            peers = [members[name] for name in members.keys() & {*join.sites}]
+            with ThreadPoolExecutor(32) as pool:
+                faults = zip(peers, pool.map(self._probe, peers), strict=True)
+                unreachable = {peer.name: fault for peer, fault in faults if fault}
+            report = pb.Report(joined=joined(self.host.admit(join)))
+        except Exception as error:
+            report = self._failure(error)
+        return pb.Checked(report=report, unreachable=unreachable)
+
+    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.SiteStatus:
+        self._caller(context, "Status", COORDINATOR, self.host.folder.name)
+        try:
+            return epoch.status() if (epoch := self._epoch) else pb.SiteStatus()
+        except Exception as error:
+            context.abort(grpc.StatusCode.INTERNAL, self._failure(error).failure.text)
+
+    def stop(self) -> None:
+        self._stopping = True
+        if epoch := self._epoch:
+            epoch.cancel()
+
+    def _caller(self, context: grpc.ServicerContext, call: str, role: str, name: str = "") -> str:
+        """Admits the given role or the named site, if the roster pins the certificate's key."""
+        try:
+            caller = Identity.of(cast(list[bytes], context.auth_context()["x509_pem_cert"])[0])
+            roster = self.host.folder.roster()
+        except Exception:
+            log.exception("cannot identify a caller")
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "the site cannot read its roster")
+        # The role follows from the name, so the authority cannot promote a pinned site.
+        fitting = (caller.role == COORDINATOR) == (caller.name == COORDINATOR)
+        if not fitting or roster.pins.get(caller.name) != caller.tls_key:
+            self._deny(context, caller.name, call, "the certificate is not in the site's roster")
+        if caller.expires < datetime.now(UTC):  # on a connection made while it was valid
+            self._deny(context, caller.name, call, "the certificate has expired")
+        if caller.role != role and caller.name != name:
+            self._deny(context, caller.name, call, f"only a {role} may call {call}")
+        return caller.name
+
+    def _deny(self, context: grpc.ServicerContext, caller: str, call: str, why: str) -> NoReturn:
+        with suppress(OSError):
+            self.host.audit.record("denied", caller=caller, call=call, reason=why)
+        context.abort(grpc.StatusCode.PERMISSION_DENIED, why)
+
+    def _failure(self, error: Exception) -> pb.Report:
+        """Only a Refusal's text leaves the site. Any other may quote a row, so it is logged."""
+        cause = {Busy: pb.Failure.BUSY, LinkFailure: pb.Failure.LINK}.get(type(error))
+        if isinstance(error, Refusal | Busy):
+            text = str(error)
+        elif isinstance(error, OSError) and error.errno:
+            text = f"it cannot use its folder ({os.strerror(error.errno)})"
+        elif isinstance(error, MemoryError):
+            text = "it ran out of memory: lower --atoms"
+        elif isinstance(error, DksvdError):
+            text = "its data does not fit the job; its own log says why"
+        else:
+            text = "it met an unexpected error, which its own log has"
+        if not isinstance(error, Refusal | Busy) or error.__cause__:
+            log.error("failure", exc_info=error)
+        with suppress(OSError):
+            self.host.audit.record("interrupted" if cause else "refused", reason=text)
+        return pb.Report(failure=pb.Failure(cause=cause, text=text))
+
+    def _probe(self, peer: Member) -> str:
+        if peer.name == self.host.folder.name:
+            return ""
+        with dial(self.host.folder, peer.name, peer.address) as channel:
+            try:
+                health = health_pb2_grpc.HealthStub(channel)
+                health.Check(health_pb2.HealthCheckRequest(), timeout=CONNECT_SECONDS)
+            except grpc.RpcError as error:
+                return str(diagnose(self.host.folder, peer.name, peer.address, error))
+        return ""
+
+    def _links_of(self, frame: pb.Frame) -> Links | None:
+        links = self._epoch.links if self._epoch else None
+        return links if links and (links.run, links.epoch) == (frame.run, frame.epoch) else None
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    @contextmanager
+    def _new_epoch(self, token: bytes) -> Iterator[Epoch]:
+        """One epoch at a time. A coordinator may replace its own, but not another's."""
+        epoch = Epoch(self.host, token, self._notify)
+        with self._changed:
+            while earlier := self._epoch:
+                if earlier.token != token and not earlier.cancelled.is_set():
+                    raise Busy("it is busy with a run of another coordinator process")
+                earlier.cancel()
+                self._changed.wait()
+            self._epoch = epoch
+        try:
+            yield epoch
+        finally:
+            epoch.cancel()
+            if epoch.links:
+                with suppress(OSError):
+                    self.host.audit.record("sent", run=epoch.run, bytes=epoch.links.sent)
+            self.host.metrics.add("epochs", "finished" if epoch.model else "unfinished")
+            with self._changed:
+                self._epoch = None
+                self._changed.notify_all()
+            if epoch.model and self.host.compare_alone:
+                threading.Thread(target=self._compare, args=(epoch,), daemon=True).start()
+
+    def _compare(self, epoch: Epoch) -> None:
+        """Tell the owner what federating gained. It gives way to the next job."""
+
+        def give_way(_: object) -> None:
+            if self._epoch or self._stopping:
+                raise Busy
+
+        assert epoch.model and epoch.trainer
+        with suppress(Busy):
+            epoch.tell_owner(own_gain(epoch.trainer.site, epoch.model, give_way))
