@@ -5,11 +5,12 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from dksvd.consensus.mixing import Exchange, Exchanges
+from dksvd.consensus.mixing import Exchange, Exchanges, Result
 from dksvd.consensus.plan import MixingPlan
 from dksvd.consensus.summing import Summer
 from dksvd.data.columns import agree, make_offer
@@ -50,7 +51,7 @@ class LocalFederation:
                 offers[name] = make_offer(site.table, job)
         state = first_state(job, agree(offers, job))
         # On the tree masks cancel to the bit, so they are worth their time only to an observer.
-        masks = _all_masks(plan) if job.protected and (observer or plan.momenta) else {}
+        masks = fresh_masks(plan) if job.protected and (observer or plan.momenta) else {}
         self.trainers = {
             name: Trainer(
                 site, Summer(name, plan, job, secrets.token_bytes(32), masks.get(name)), state
@@ -71,7 +72,8 @@ class LocalFederation:
                 trainer.code()
         for phase, work in ("consensus", Trainer.consensus), ("update", Trainer.update):
             with self._timing(phase):
-                self._deliver(phase, {name: work(own) for name, own in self.trainers.items()})
+                running = {name: work(own) for name, own in self.trainers.items()}
+                deliver(running, partial(self._count, phase))
 
     @contextmanager
     def _timing(self, phase: str) -> Iterator[None]:
@@ -80,35 +82,35 @@ class LocalFederation:
             yield
         self.seconds[phase] += time.perf_counter() - start
 
-    def _deliver(self, phase: str, running: dict[str, Exchanges[None]]) -> None:
-        """Run each site until it has to wait, in turn, until all are done."""
-        links: dict[tuple[str, str], deque[np.ndarray]] = defaultdict(deque)
-        waiting: dict[str, Exchange] = {}
-        while running:
-            ready = [
-                name
-                for name in running
-                if name not in waiting or all(links[peer, name] for peer in waiting[name].wait_for)
-            ]
-            assert ready, "the sites disagree on the sums of a step"
-            for name in ready:
-                try:
-                    if name in waiting:
-                        arrived = [links[peer, name].popleft() for peer in waiting[name].wait_for]
-                        waiting[name] = running[name].send(arrived)
-                    else:
-                        waiting[name] = next(running[name])
-                except StopIteration:
-                    del running[name]
-                    continue
-                for peer in waiting[name].send_to:
-                    links[name, peer].append(waiting[name].vector)
-                    self.bytes[phase] += waiting[name].vector.nbytes
-                    if self.observer:
-                        self.observer(name, peer, waiting[name])
+    def _count(self, phase: str, sender: str, receiver: str, exchange: Exchange) -> None:
+        self.bytes[phase] += exchange.vector.nbytes
+        if self.observer:
+            self.observer(sender, receiver, exchange)
 
 
-def _all_masks(plan: MixingPlan) -> dict[str, Masks]:
+def deliver(sites: Mapping[str, Exchanges[Result]], observer: Observer) -> dict[str, Result]:
+    """Run each site until it has to wait, in turn, until all have returned."""
+    links: dict[tuple[str, str], deque[np.ndarray]] = defaultdict(deque)
+    waiting: dict[str, tuple[str, ...]] = {}
+    results: dict[str, Result] = {}
+    while running := [name for name in sites if name not in results]:
+        ready = [name for name in running if all(links[p, name] for p in waiting.get(name, ()))]
+        assert ready, "the sites disagree on the sums of a step"
+        for name in ready:
+            arrived = [links[peer, name].popleft() for peer in waiting.get(name, ())]
+            try:
+                exchange = sites[name].send(arrived) if name in waiting else next(sites[name])
+            except StopIteration as end:
+                results[name] = end.value
+                continue
+            waiting[name] = exchange.wait_for
+            for peer in exchange.send_to:
+                links[name, peer].append(exchange.vector)
+                observer(name, peer, exchange)
+    return results
+
+
+def fresh_masks(plan: MixingPlan) -> dict[str, Masks]:
     keys = {name: X25519PrivateKey.generate() for name in plan.sites}
     roster = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
     return {name: Masks(name, key, roster, b"new keys") for name, key in keys.items()}
