@@ -11,9 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--site",
         action="extend",
         nargs="+",
-        required=True,
+        default=[],
         metavar="NAME=HOST:PORT",
-        help="a site, and the address at which the others reach it",
+        help="a site, and the address at which the others reach it; leave out sites that will "
+        "make their own keys with `dksvd request`",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.epilog = "Run it again on the same DIR to add or move a site. No existing key changes."
