@@ -18,16 +18,31 @@ NEVER = -1e4
 """The logit of a class that had too few rows to learn from."""
 
 
+class Ridge(Record):
+    """A linear classifier on the embedded rows."""
+
+    weights: Array  # (embedding.width, classes)
+    intercept: Array
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return rows @ self.weights + self.intercept
+
+
 class Classifier(Record):
     embedding: Embedding
     atoms: Array  # (atoms, embedding.width), of length one, class after class
     sizes: Array  # atoms that each class started with
     sparsity: int = Field(ge=1, le=MOST_SPARSITY)
     order_recursive: bool = False
+    # A row's residual includes this times its squared coefficients. It spreads a code over similar
+    # atoms, which smooths the decision and keeps a few atoms from spanning all of a small space.
+    code_penalty: float = Field(0.0, ge=0)
     # W of eq. 8, (atoms, classes). Without it, each class codes a row alone and least residual wins.
     weights: Array | None = None
     absolute: bool = False
     sharpness: float = 1.0  # from scores to logits
+    ridge: Ridge | None = None
+    blend: float = 0.0  # from the ridge classifier's scores to logits
     bias: Array | None = None
 
     def but(self, **changes: Any) -> Self:
@@ -38,7 +53,12 @@ class Classifier(Record):
     @cached_property
     def dictionary(self) -> Dictionary:
         groups = self.sizes if self.weights is None else None
-        return Dictionary(self.atoms, groups, self.order_recursive)
+        dictionary = Dictionary(self.atoms, groups, self.order_recursive)
+        if self.code_penalty:
+            atom, starts = np.arange(len(self.atoms)), dictionary.starts
+            within_group = atom - np.repeat(starts[:-1], np.diff(starts))
+            dictionary.gram[atom, within_group] += self.code_penalty
+        return dictionary
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """(rows, classes) for embedded rows; the highest wins."""
@@ -50,6 +70,8 @@ class Classifier(Record):
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
         logits = self.sharpness * self.scores(rows).astype(np.float64)
+        if self.ridge:
+            logits += self.blend * self.ridge.scores(rows)
         if self.bias is not None:
             logits += self.bias
         logits[:, self.sizes == 0] = NEVER
@@ -66,8 +88,12 @@ class Classifier(Record):
             (self.atoms, (atoms, embedding.width)),
             (self.weights, (atoms, len(sizes))),
             (self.bias, sizes.shape),
+            (embedding.metric, features * 2),
             *((array, features) for array in (embedding.fill, embedding.center, embedding.gain)),
         ]
+        if self.ridge:
+            expected.append((self.ridge.weights, (embedding.width, len(sizes))))
+            expected.append((self.ridge.intercept, sizes.shape))
         for array, shape in expected:
             if array is not None and (array.shape != shape or not np.isfinite(array).all()):
                 raise ValueError("an array has the wrong shape or is not finite")

@@ -32,6 +32,7 @@ class Embedding(Record):
     gain: Array
     reach: float
     constant: float
+    metric: Array | None = None  # (features, features), learned: it multiplies the clipped features
 
     @property
     def width(self) -> int:
@@ -47,7 +48,14 @@ class Embedding(Record):
             np.copyto(scaled, (self.fill - self.center) * self.gain, "unsafe", missing)
         np.clip(scaled, -self.reach, self.reach, out=scaled)
         rows[:, len(self.gain) :] = self.constant
-        return unit_rows(rows)
+        return self.measured(unit_rows(rows))
+
+    def measured(self, rows: np.ndarray) -> np.ndarray:
+        """From unit rows without the metric to unit rows with it."""
+        if self.metric is None:
+            return rows
+        features, constant = np.hsplit(rows, [len(self.gain)])
+        return unit_rows(np.hstack([features @ self.metric, constant]))
 
 
 def make_embedding(moments: Moments, scaling: Scaling) -> Embedding:
@@ -74,4 +82,5 @@ def likely_scaling(moments: Moments) -> Scaling:
     spread = moments.spread[moments.spread > 0]
     if len(spread) < 48 or spread.max() > 3 * np.quantile(spread, 0.75):
         return "standard"
-    return "none" if (moments.mean**2).sum() < 2 * (spread**2).sum() else "center"
+    # A subspace holds −y with y. So rows about the origin need the constant, as do rows far off it.
+    return "none" if 0.25 < (moments.mean**2).sum() / (spread**2).sum() < 2 else "center"

@@ -1,10 +1,17 @@
-"""Turning scores into probabilities on the validation rows, and weighting the classes."""
+"""Turning scores into probabilities on the validation rows, and weighting the classes.
+
+The logits are a weighted sum of the dictionary's scores, the ridge classifier's, and the log of
+each class's share of the rows. Sites sum the log-loss of a grid of weights. The weights taken are
+the posterior mean, not the best on the grid, which few rows or the noise would decide.
+"""
 
 import math
+from functools import partial
+from itertools import product
 
 import numpy as np
 
-from dksvd.classifier import softmax
+from dksvd.classifier import NEVER
 from dksvd.data.table import value_key
 from dksvd.job import Job
 from dksvd.privacy.releases import Kind, Release
@@ -12,27 +19,59 @@ from dksvd.training.site import Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
-_SHARPNESSES = 2.0 ** np.arange(-1, 6.5, 0.5)
+_OCTAVES = np.arange(-2, 6.5, 0.5)  # of the sharpness
+_USUAL_OCTAVE, _OCTAVE_SPREAD = 2.5, 1.5
+_BLENDS = (0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.8, 1.3, 2)
+_WORST = 8.0  # the most loss that one row counts for
 
 
-def calibrate(site: Site, state: State) -> Summing[State]:
+def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
     assert state.classifier is not None and state.census is not None
-    classifier = state.classifier.but(sharpness=1.0, bias=None)
-    sharpness = 8.0
+    classifier, job = state.classifier, site.job
+    counts = np.maximum(state.census.counts, 1)
+    log_shares = np.log(counts / counts.max())
+    uneven = log_shares[classifier.sizes > 0].min() < -0.4 and not job.epsilon
+    octaves = _OCTAVES[4::2] if job.epsilon else _OCTAVES  # each candidate costs budget
+    blends = _BLENDS if classifier.ridge else (0,)
+    priors = prior + np.array([-0.5, -0.25, 0, 0.25, 0.5]) if uneven else (prior,)
+    grid = np.array(list(product(2**octaves, blends, priors)), np.float32)
+
+    doubt = ((np.log2(grid[:, 0]) - _USUAL_OCTAVE) / _OCTAVE_SPREAD) ** 2 / 2
+    doubt = doubt + ((grid[:, 2] - prior) / 0.25) ** 2 / 2
     if state.census.validation_share:
-        losses = np.zeros(len(_SHARPNESSES))
-        for rows in site.rows(state, "validation").blocks():
-            scores = classifier.logits(rows.embedded(classifier.embedding))
-            for place, candidate in enumerate(_SHARPNESSES):
-                right = softmax(candidate * scores)[np.arange(len(rows)), rows.labels]
-                losses[place] -= np.log(np.maximum(right, math.exp(-8))).sum() / 8
-        total = yield Release(Kind.VALIDATION, losses, math.sqrt(len(losses)), blur=0.25)
-        sharpness = float(_SHARPNESSES[total.values.argmin()])
-    bias = class_bias(site.job, state)
-    return state.but(classifier=classifier.but(sharpness=sharpness, bias=bias))
+        losses = _losses(site, state, grid, log_shares) / _WORST
+        total = yield Release(Kind.VALIDATION, losses, math.sqrt(len(grid)), blur=0.25)
+        doubt = doubt + total.values * _WORST / max(1, total.noise * _WORST)
+    belief = np.exp(doubt.min() - doubt)
+    sharpness, blend, share = (belief @ grid / belief.sum()).tolist()
+    bias = share * log_shares + class_bias(job, state)
+    if classifier.ridge:
+        state = state.noting(
+            f"The logits are {sharpness:.2g} × the dictionaries' scores + {blend:.2f} × the ridge "
+            "classifier's."
+        )
+    return state.but(classifier=classifier.but(sharpness=sharpness, blend=blend, bias=bias))
 
 
-def class_bias(job: Job, state: State) -> np.ndarray | None:
+def _losses(site: Site, state: State, grid: np.ndarray, log_shares: np.ndarray) -> np.ndarray:
+    """The log-loss of this site's validation rows under each row of weights."""
+    assert state.classifier is not None
+    classifier, losses = state.classifier, np.zeros(len(grid))
+    never = np.where(classifier.sizes > 0, 0, NEVER).astype(np.float32)[:, None]
+    for rows in site.rows(state, "validation").blocks(max(16, 2**20 // len(grid) // len(never))):
+        embedded = rows.embedded(classifier.embedding)
+        terms = np.zeros((3, len(never), len(rows)), np.float32)
+        terms[0], terms[2] = classifier.scores(embedded).T, log_shares[:, None]
+        if classifier.ridge:
+            terms[1] = classifier.ridge.scores(embedded).T
+        logits = np.tensordot(grid, terms, 1) + never  # (candidates, classes, rows)
+        lead = logits - logits[:, rows.labels, np.arange(len(rows))][:, None]
+        own = np.log(np.exp(np.clip(lead, -30, _WORST)).sum(axis=1))
+        losses += np.minimum(own, _WORST).sum(axis=1, dtype=float)
+    return losses
+
+
+def class_bias(job: Job, state: State) -> np.ndarray:
     """Weighting a class by w is the same as adding log w to its calibrated logit."""
     assert state.census is not None
     if job.class_weight == "balanced":
@@ -41,4 +80,12 @@ def class_bias(job: Job, state: State) -> np.ndarray | None:
     return np.log([weights.get(value_key(name), 1.0) for name in state.encoding.classes])
 
 
-STAGE = Stage("calibration", calibrate, budget=0.01, skip=lambda job, state: state)
+def _uncalibrated(job: Job, state: State) -> State:
+    assert state.classifier is not None
+    usual = state.classifier.but(sharpness=2**_USUAL_OCTAVE, bias=class_bias(job, state))
+    return state.but(classifier=usual).noting("A site left during calibration, which was skipped.")
+
+
+def calibration_stage(prior: float = 0.0) -> Stage:
+    """prior is the expected weight of the class shares: zero if the scores already hold them."""
+    return Stage("calibration", partial(calibrate, prior=prior), budget=0.01, skip=_uncalibrated)

@@ -1,6 +1,7 @@
 """A dictionary for each class: the whole of cloud K-SVD, and the start of the other methods."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,7 @@ from dksvd.methods.block_update import Batch, block_update, near
 from dksvd.methods.per_atom import per_atom_update
 from dksvd.privacy.releases import Kind, Release
 from dksvd.sparse.dictionary import unit_rows
-from dksvd.training.site import Part, Site, batch_limit
+from dksvd.training.site import Site, batch_limit
 from dksvd.training.stage import Stage, Summing, shared_random
 from dksvd.training.state import State
 
@@ -29,10 +30,10 @@ class Shape:
     embedding: Embedding
     sizes: np.ndarray  # atoms for each class
     sparsity: int
-    order_recursive: bool = False
+    code_penalty: float = 0.0
 
 
-def share_atoms(job: Job, state: State, each: int) -> np.ndarray:
+def share_atoms(job: Job, state: State, each: int | np.ndarray) -> np.ndarray:
     """Atoms for each class: --atoms split evenly, or else each, as far as its rows allow."""
     assert state.census is not None
     counts = state.census.counts
@@ -40,18 +41,23 @@ def share_atoms(job: Job, state: State, each: int) -> np.ndarray:
     classes = int(learned.sum())
     if job.atoms is not None and job.atoms < classes:
         raise Refusal(f"--atoms is {job.atoms}, but each of the {classes} classes needs one")
-    total = job.atoms or min(each * classes, MOST_ATOMS)
-    even = total // classes + (np.cumsum(learned) <= total % classes)
+    even = np.minimum(each, MOST_ATOMS // classes)
+    if job.atoms:
+        even = job.atoms // classes + (np.cumsum(learned) <= job.atoms % classes)
     if job.protected or job.atoms is None:
         even = np.minimum(even, np.maximum(1, state.census.training // _ROWS_PER_ATOM))
     return np.where(learned, even, 0).astype(np.int64)
 
 
-def usual_shape(job: Job, state: State) -> Shape:
-    """The paper's 100 atoms a class and sparsity 10, or fewer for few features or rows."""
+def chosen_embedding(job: Job, state: State) -> Embedding:
     assert state.moments is not None
     scaling = likely_scaling(state.moments) if job.scaling == "auto" else job.scaling
-    embedding, sizes = make_embedding(state.moments, scaling), share_atoms(job, state, 100)
+    return make_embedding(state.moments, scaling)
+
+
+def usual_shape(job: Job, state: State) -> Shape:
+    """The paper's 100 atoms a class and sparsity 10, or fewer for few features or rows."""
+    embedding, sizes = chosen_embedding(job, state), share_atoms(job, state, 100)
     sparsity = job.sparsity or int(np.clip(min(embedding.width // 5, sizes.max() // 2), 1, 10))
     return Shape(embedding, sizes, sparsity)
 
@@ -82,15 +88,13 @@ def class_rates(state: State, sizes: np.ndarray, rows: float) -> np.ndarray:
     return np.where(sizes > 0, np.minimum(rates, 1), 0)
 
 
-def first_atoms(
-    site: Site, state: State, shape: Shape, part: Part = "train"
-) -> Summing[Classifier]:
+def first_atoms(site: Site, state: State, shape: Shape) -> Summing[Classifier]:
     """Each class's mean plus seeded noise. No row is ever made an atom."""
     sizes, width = shape.sizes, shape.embedding.width
     if sizes.sum() * width > MOST_VALUES:
         raise Refusal(f"atoms × features is over the limit of {MOST_VALUES:,}: lower --atoms")
     rates = class_rates(state, sizes, batch_limit(width) / 4)
-    rows = site.rows(state, part).sample(rates, state.step)
+    rows = site.rows(state, "train").sample(rates, state.step)
     embedded, learned = rows.embedded(shape.embedding), np.flatnonzero(sizes)
     sums = np.stack([embedded[rows.labels == label].sum(axis=0, dtype=float) for label in learned])
     total = yield Release(Kind.CLASS_MEANS, sums, bound=1, blur=1 / math.sqrt(width))
@@ -100,23 +104,26 @@ def first_atoms(
         atoms=near(means, 0.5, shared_random(site.job, state)),
         sizes=sizes,
         sparsity=shape.sparsity,
-        order_recursive=shape.order_recursive,
+        code_penalty=shape.code_penalty,
     )
 
 
-def start(site: Site, state: State) -> Summing[State]:
-    classifier = yield from first_atoms(site, state, usual_shape(site.job, state))
-    return describe(site.job, state.but(classifier=classifier), classifier)
+def start_stage(shape: Callable[[Job, State], Shape] = usual_shape) -> Stage:
+    def start(site: Site, state: State) -> Summing[State]:
+        classifier = yield from first_atoms(site, state, shape(site.job, state))
+        return describe(site.job, state.but(classifier=classifier), classifier)
+
+    return Stage("first atoms", start, budget=0.03)
 
 
 def iterate(
-    site: Site, state: State, repeats: int, rows: float, part: Part, sparsity: int | None
+    site: Site, state: State, repeats: int, rows: float, sparsity: int | None
 ) -> Summing[State]:
     """Code each row with its own class's atoms (eq. 13), then update them."""
     assert state.classifier is not None and state.census is not None
     classifier, job = state.classifier, site.job
     rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
-    batch = site.rows(state, part).sample(rates, state.step)
+    batch = site.rows(state, "train").sample(rates, state.step)
     embedded = batch.embedded(classifier.embedding)
     codes = classifier.dictionary.code_own(embedded, batch.labels, sparsity or classifier.sparsity)
     size = Batch(rates @ state.census.counts, repeats * rates.max())
@@ -142,14 +149,10 @@ def ksvd_stage(
     state: State,
     repeats: int,
     rows: float = math.inf,
-    part: Part = "train",
     budget: float = 1.0,
     sparsity: int | None = None,
 ) -> Stage:
     """Iterations of per-class K-SVD on state.classifier, each on about so many rows."""
     sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
-    step = partial(iterate, repeats=repeats, rows=rows, part=part, sparsity=sparsity)
+    step = partial(iterate, repeats=repeats, rows=rows, sparsity=sparsity)
     return Stage("K-SVD", step, repeats, budget, sums, skip=shake)
-
-
-START = Stage("first atoms", start, budget=0.03)

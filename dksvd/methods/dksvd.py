@@ -8,9 +8,9 @@ import numpy as np
 from dksvd.errors import Refusal
 from dksvd.job import Job
 from dksvd.limits import MOST_SHARED_ATOMS
-from dksvd.methods import calibration
 from dksvd.methods.block_update import Batch, near
-from dksvd.methods.class_dictionaries import SCHEDULES, START, ksvd_stage, sums_per_step
+from dksvd.methods.calibration import calibration_stage
+from dksvd.methods.class_dictionaries import SCHEDULES, ksvd_stage, start_stage, sums_per_step
 from dksvd.privacy.releases import Kind, Release, Sum, clip_factors
 from dksvd.records import Array, Record
 from dksvd.sparse.dictionary import Dictionary, unit_rows
@@ -34,13 +34,13 @@ def stages(job: Job, state: State) -> list[Stage]:
     few = -(-state.classifier.sparsity // 5) if state.classifier else None
     warmup = 10 if job.warmup is None else job.warmup
     return [
-        START,
+        start_stage(),
         ksvd_stage(
             job, state, warmup, budget=0.3, sparsity=None if job.schedule != "block" else few
         ),
         Stage("first classifier", first_classifier, budget=0.1),
         Stage("D-KSVD", step, repeats, sums=sums, skip=_shake),
-        calibration.STAGE,
+        calibration_stage(),
     ]
 
 

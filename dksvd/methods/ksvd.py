@@ -4,8 +4,8 @@ Without labels all rows are one class, and this is plain federated dictionary le
 """
 
 from dksvd.job import Job
-from dksvd.methods import calibration
-from dksvd.methods.class_dictionaries import START, ksvd_stage
+from dksvd.methods.calibration import calibration_stage
+from dksvd.methods.class_dictionaries import ksvd_stage, start_stage
 from dksvd.training.stage import Stage
 from dksvd.training.state import State
 
@@ -14,5 +14,5 @@ Memory = None
 
 def stages(job: Job, state: State) -> list[Stage]:
     repeats = (job.warmup or 0) + (30 if job.iterations is None else job.iterations)
-    learning = [START, ksvd_stage(job, state, repeats)]
-    return [*learning, calibration.STAGE] if state.encoding.classes else learning
+    learning = [start_stage(), ksvd_stage(job, state, repeats)]
+    return [*learning, calibration_stage(prior=0.5)] if state.encoding.classes else learning

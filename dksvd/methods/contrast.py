@@ -1,0 +1,149 @@
+"""Training the classes' dictionaries against each other (after Mairal et al., the paper's ref. 8).
+
+With E_c a unit row's squared residual under class c, the loss is the cross-entropy of
+softmax(−sharpness·log(E + 0.001)) with a margin on the true class. For fixed codes its gradient
+is a weighted XᵀR for the atoms, and a weighted RᵀR for the metric that rows are seen in.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dksvd.classifier import ENERGY_FLOOR, NEVER, Classifier, softmax
+from dksvd.features.embedding import Embedding
+from dksvd.methods.block_update import USAGE_SHARE, Batch, count_usage
+from dksvd.methods.class_dictionaries import class_rates, shake
+from dksvd.privacy.releases import Kind, Release, clip_factors, whole_run
+from dksvd.records import Array, Record
+from dksvd.sparse.dictionary import Codes, unit_rows
+from dksvd.training.site import Part, Site
+from dksvd.training.stage import Stage, Summing
+from dksvd.training.state import State
+
+_LEAST_MISS = 0.02  # a class whose probability is closer than this to right gets no pull
+_MOMENTUM, _SIZE_MOMENTUM = 0.8, 0.9
+
+
+class Momentum(Record):
+    """Adam's running means, with one size for each vector, so that no axis is favoured."""
+
+    direction: Array
+    size: Array
+
+
+class Memory(Record):
+    plain: Embedding  # without the metric, so that sites need not embed their rows at each step
+    atoms: Momentum | None = None
+    metric: Momentum | None = None
+
+
+@dataclass(frozen=True)
+class Course:
+    """A run of steps whose rate falls to zero."""
+
+    steps: int
+    rows: float  # in each step, over all sites
+    rate: float
+    sharpness: float
+    all_steps: int  # with those of the run's other courses, which sizes the noise
+    part: Part = "train"
+    learns_metric: bool = False
+
+
+def refine(site: Site, state: State, course: Course) -> Summing[State]:
+    assert state.classifier is not None and state.census is not None
+    classifier, atoms = state.classifier, state.classifier.atoms
+    memory = state.memory or Memory(plain=classifier.embedding)
+    rates = class_rates(state, classifier.sizes, course.rows)
+    batch = Batch(rates @ state.census.counts, course.all_steps * rates.max())
+    rows = site.rows(state, course.part).sample(rates, state.step)
+    embedded = classifier.embedding.measured(rows.embedded(memory.plain))
+    codes = classifier.dictionary.code(embedded, classifier.sparsity)
+
+    weight, wrong = _weigh(codes, rows.labels, rates, course.sharpness)
+    usage = yield from count_usage(site.job, codes, weight != 0, wrong, len(atoms), batch)
+    values = classifier.dictionary.pull(embedded, codes, weight)[usage.supported]
+    with_metric = course.learns_metric and usage.supported.any()
+    if with_metric:
+        values = np.vstack([values, _metric_pull(embedded, atoms, codes, weight)])
+    bound, blur = math.sqrt(1 + with_metric), whole_run(batch.passes) / math.sqrt(atoms.shape[1])
+    total = yield Release(Kind.ATOMS, values, bound, blur, 1 - USAGE_SHARE, batch.most)
+
+    summed, pull = int(usage.supported.sum()), np.zeros_like(atoms)
+    pull[usage.supported] = total.values[:summed]
+    rate = course.rate * (1 - state.iteration / course.steps)
+    move, momentum = _adam(memory.atoms, pull, rate, 1.0)
+    move += atoms
+    classifier, memory = classifier.but(atoms=unit_rows(move)), memory.but(atoms=momentum)
+    if with_metric:
+        classifier, momentum = _stretch(classifier, memory.metric, total.values[summed:], rate)
+        memory = memory.but(metric=momentum)
+    return state.but(classifier=classifier, memory=memory).charting("training error", usage.loss)
+
+
+def _weigh(
+    codes: Codes, labels: np.ndarray, rates: np.ndarray, sharpness: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weight of each residual, so that no row pulls by more than one; and the wrong rows."""
+    energy = codes.residual + np.float32(ENERGY_FLOOR)
+    truth = labels[:, None] == np.arange(len(rates))
+    # Rare classes are sampled more often. Adding that to the logits keeps it out of the scores.
+    favour = np.log(rates, out=np.full(len(rates), NEVER), where=rates > 0).astype(np.float32)
+    logits = favour - np.float32(sharpness) * np.log(energy)
+    miss = truth - softmax(logits - np.float32(sharpness * 0.25) * truth)
+    weight = np.where(np.abs(miss) > _LEAST_MISS, miss / energy, 0)
+    squares = np.einsum("rcs,rcs->rc", codes.value, codes.value)
+    weight *= clip_factors(np.sqrt((weight**2 * squares * energy).sum(axis=1)), 1)[:, None]
+    return weight, logits.argmax(axis=1) != labels
+
+
+def _metric_pull(
+    rows: np.ndarray, atoms: np.ndarray, codes: Codes, weight: np.ndarray
+) -> np.ndarray:
+    """The weighted −RᵀR, which grows along whatever sets a row further from the wrong classes."""
+    row, group = np.nonzero(weight)
+    residuals = rows[row]
+    for index, value in zip(codes.index[row, group].T, codes.value[row, group].T, strict=True):
+        residuals -= value[:, None] * atoms[index]
+    own = weight[row, group]
+    lengths = np.bincount(row, np.abs(own) * np.einsum("ij,ij->i", residuals, residuals))
+    own = (own * clip_factors(lengths, 1)[row]).astype(np.float32)
+    return -(residuals * own[:, None]).T @ residuals
+
+
+def _adam(
+    before: Momentum | None, pull: np.ndarray, rate: float, damping: float
+) -> tuple[np.ndarray, Momentum]:
+    """How far to move each vector: by about rate, or less if its pull is under damping."""
+    direction, size = pull * np.float32(1 - _MOMENTUM), np.einsum("ij,ij->i", pull, pull)
+    if before:
+        direction += before.direction * np.float32(_MOMENTUM)
+        size = np.where(before.size > 0, size + _SIZE_MOMENTUM * (before.size - size), size)
+    move = direction * (rate / (np.sqrt(size) + damping))[:, None]
+    return move, Momentum(direction=direction, size=size)
+
+
+def _stretch(
+    classifier: Classifier, before: Momentum | None, pull: np.ndarray, rate: float
+) -> tuple[Classifier, Momentum]:
+    """Change the metric, and carry the atoms along with the rows."""
+    metric, features = classifier.embedding.metric, len(classifier.embedding.gain)
+    identity = np.eye(features, dtype=np.float32)
+    pull = (pull[:features, :features] + pull.T[:features, :features]).astype(np.float32) / 2
+    pull -= identity * np.trace(pull) / features
+    # Weights of single features are far fewer than mixtures, so they can move further.
+    parts = np.stack([pull * identity, pull * (1 - identity)]).reshape(2, -1)
+    move, momentum = _adam(before, parts, rate * math.sqrt(features), 1.0 * 1)
+    single, mixed = move.reshape(2, features, features)
+    change = identity + np.clip(0.3 * single, -0.3, 0.3) + 0.1 * mixed
+    metric = identity if metric is None else metric
+    change *= math.sqrt(features) / np.linalg.norm(metric @ change)
+    atoms = classifier.embedding.but(metric=change).measured(classifier.atoms)
+    embedding = classifier.embedding.but(metric=metric @ change)
+    return classifier.but(atoms=atoms, embedding=embedding), momentum
+
+
+def contrast_stage(name: str, course: Course, budget: float = 1.0) -> Stage:
+    return Stage(name, partial(refine, course=course), course.steps, budget, sums=2, skip=shake)
