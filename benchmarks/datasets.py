@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dksvd_cli.paper.digits import downsampled
+
 Rows = tuple[np.ndarray, np.ndarray]
 
 _DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -35,17 +37,8 @@ def flattened(folder: Path, name: str) -> Split:
 
 
 def mnist256(folder: Path) -> Split:
-    """Each image resized to 16×16 (bilinear, antialiased) and flattened, as in the paper."""
-    from PIL import Image
-
-    def resized(images: np.ndarray) -> np.ndarray:
-        small = [
-            np.asarray(Image.fromarray(image).resize((16, 16), Image.Resampling.BILINEAR))
-            for image in images.astype(np.float32)
-        ]
-        return np.reshape(small, (len(images), -1))
-
-    return _changed(stored(folder, "mnist"), resized)
+    """Each image resized to 16×16 and flattened, as in the paper."""
+    return _changed(stored(folder, "mnist"), downsampled)
 
 
 def paper(folder: Path) -> Split:

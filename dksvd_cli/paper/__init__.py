@@ -1,0 +1,1 @@
+"""Section IV of the paper: its data, its experiments and its figure."""
