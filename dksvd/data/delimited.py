@@ -30,7 +30,8 @@ SEPARATORS = "\t;|,"
 SAMPLED_LINES = 50
 CHARACTERS_A_CELL = 4
 JOINT = "\0"
-CAST = "select coalesce(try_cast(unnest(string_split(?, chr(0))) as double), 'nan') as number"
+CAST = "select try_cast(cell as double) as x from (select unnest(string_split(?, chr(0))) as cell)"
+"""Without the subquery, each cell that is not a number takes hundreds of times as long."""
 
 
 def open_delimited(path: Path, reading: Reading) -> Source:
@@ -133,10 +134,11 @@ def _blocks(path: Path, separator: str, layout: Layout, notation: Notation) -> I
         # The optimiser would work the whole query out as a constant, which is four times slower.
         database.execute("pragma disable_optimizer")
         for rows, text in _joined_cells(path, separator, layout):
-            numbers = database.execute(CAST, [notation.for_casting(text)]).fetchnumpy()["number"]
-            yield _block(rows, np.asarray(numbers).reshape(len(rows), -1), text)
+            numbers = database.execute(CAST, [notation.for_casting(text)]).fetchnumpy()["x"]
+            yield _block(rows, np.ma.filled(numbers, np.nan).reshape(len(rows), -1), text)
 
 
 def _block(rows: Sequence[int], numbers: np.ndarray, text: str) -> Block:
-    cells = cache(lambda: text.split(JOINT))  # A block of plain numbers is never split.
-    return Block(rows, numbers, lambda place: cells()[place :: numbers.shape[1]])
+    # A block of plain numbers is never split.
+    cells = cache(lambda: np.array(text.split(JOINT), object).reshape(numbers.shape))
+    return Block(rows, numbers, lambda place, picked: cells()[picked, place].tolist())

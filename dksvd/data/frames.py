@@ -49,5 +49,5 @@ def _filled(y: Any) -> np.ndarray:
     labels = np.asarray(y)
     if labels.dtype.kind != "O":
         return labels
-    missing = y.isna() if hasattr(y, "isna") else np.equal(labels, None) | (labels != labels)
+    missing = y.isna() if hasattr(y, "isna") else [cell is None or cell != cell for cell in y]
     return np.where(missing, "", labels).astype(str)

@@ -6,18 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dksvd.data.notation import EXACT_BELOW, SIGNS, Notation, is_missing, looks_numeric
+from dksvd.data.faults import refuse_totals, stray_text
+from dksvd.data.notation import EXACT_BELOW, Notation, is_missing
 from dksvd.data.reading import Reading
-from dksvd.data.source import Block, Source
+from dksvd.data.source import ALL_ROWS, Block, Source
 from dksvd.data.table import Table, Texts, value_key
 from dksvd.errors import DksvdError
 
 FLOAT64_CELLS = 2**25
 """A larger table is float32, unless that would change an integer."""
-
-INFINITIES = frozenset({"inf", "infinity", "∞"})
-MEASURED_VALUES = 10
-"""So many distinct numbers for each distinct word mark a measurement, however often words occur."""
 
 
 class Column:
@@ -37,10 +34,11 @@ class Column:
         missing = is_missing(text) or (self.keys and value_key(text) in self.keys)
         return math.nan if missing else None
 
-    def complete(self, numbers: np.ndarray, cells: Sequence[str]) -> bool:
+    def complete(self, block: Block, place: int) -> bool:
         """Fills in the numbers that are not plainly written. False if a cell is text."""
+        numbers = block.numbers[:, place]
         unread = np.flatnonzero(np.isnan(numbers))
-        texts = [cells[row] for row in unread.tolist()]
+        texts = block.cells(place, unread)
         values = {}
         for text in set(texts):
             values[text] = self.value(text.strip())
@@ -94,6 +92,7 @@ class Gatherer:
             table = self._table(self.source.blocks())
         if table is None:
             raise DksvdError(f"{self.source.name} has no rows of data.")
+        refuse_totals(table)
         return table
 
     def stream(self) -> Iterator[Table]:
@@ -129,7 +128,7 @@ class Gatherer:
             numbers.resize((len(numbers) + len(new), len(places)), refcheck=False)
             numbers[-len(new) :] = new
             for place, column in found.items():
-                column.add(block.cells(place))
+                column.add(block.cells(place, ALL_ROWS))
         if stale or not rows:
             return None
         return self._finished(numbers, places, found, np.concatenate(rows))
@@ -143,7 +142,7 @@ class Gatherer:
             if place in self.text_places:
                 continue
             column, values = self.columns[place], numbers[:, place]
-            if unread[place] and not column.complete(values, block.cells(place)):
+            if unread[place] and not column.complete(block, place):
                 self.text_places.add(place)
             elif column.missing_numbers:
                 values[np.isin(values, column.missing_numbers)] = np.nan
@@ -160,10 +159,9 @@ class Gatherer:
                 texts[name] = _only(written, np.array([bool(text) for text in written.values]))
                 continue
             texts[name], values = self.columns[place].without_missing(cells.texts())
-            if (stray := _first_stray(texts[name], values)) is not None:
-                text = texts[name].values[stray]
-                row = rows[np.argmax(texts[name].codes == stray)]
-                faults[name] = f"{self.source.name}, row {row}, column {name!r}: {_cause(text)}"
+            if fault := stray_text(texts[name], values):
+                row, cause = fault
+                faults[name] = f"{self.source.name}, row {rows[row]}, column {name!r}: {cause}"
         number_names = tuple(names[place] for place in places)
         order = tuple(names[place] for place in self.named)
         return Table(self.source.name, numbers, number_names, texts, order=order, faults=faults)
@@ -185,31 +183,3 @@ def _fits_float32(numbers: np.ndarray) -> bool:
     large = numbers[np.abs(numbers) > 2**24]
     with np.errstate(over="ignore"):
         return bool((large.astype(np.float32) == large).all())
-
-
-def _is_infinite(text: str) -> bool:
-    return text.casefold().lstrip("+-") in INFINITIES
-
-
-def _first_stray(column: Texts, values: list[float | None]) -> int | None:
-    """The first value that keeps a column of mostly numbers from being numbers."""
-    unread = np.array([value is None for value in values], bool)
-    # Digits too long for a float are record numbers, and count as words.
-    alike = [looks_numeric(text) and not text.isdecimal() for text in column.values]
-    numeric = ~unread | np.array(alike, bool)
-    words = ~numeric & np.array([not _is_infinite(text) for text in column.values], bool)
-    counts = np.bincount(column.codes + 1, minlength=len(values) + 1)[1:]
-    mostly = counts[numeric].sum() > counts[words].sum()
-    if unread.any() and (mostly or numeric.sum() >= MEASURED_VALUES * words.sum()):
-        return int(np.argmax(unread))
-    return None
-
-
-def _cause(text: str) -> str:
-    shown = repr(text if len(text) <= 40 else text[:40] + "…")
-    if looks_numeric(text) and text != text.strip(SIGNS):
-        return f"{shown} carries a unit. Write the column as plain numbers."
-    if looks_numeric(text) and ("," in text or "." in text):
-        return f"the decimal mark of {shown} is in doubt. Use one mark and name it with --decimal."
-    kind = "finite number" if _is_infinite(text) else "number"
-    return f"{shown} is not a {kind}. Mend it, or declare it missing with --missing."

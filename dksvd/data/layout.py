@@ -39,7 +39,7 @@ class Layout:
             if cells[place].strip():
                 raise DksvdError(
                     f"{self.source}, row {row}: column {place + 1} holds {cells[place][:40]!r} but "
-                    "has no name. Name it in the header, mend the row, or check --separator."
+                    "has no name. Mend the row or the header, or give --separator or --no-header."
                 )
         return cells[:width]
 
@@ -105,10 +105,11 @@ def _usual(counts: Iterable[int]) -> int:
 def _title_rows(rows: list[list[str]]) -> int:
     """How many leading rows hold much less than the rows of the table do."""
     counts = [sum(map(bool, cells)) for cells in rows]
-    width, full = _usual(map(len, rows)), _usual(counts)
+    width, full = min(_usual(map(len, rows)), max(map(_extent, rows))), _usual(counts)
     for place, (cells, count) in enumerate(zip(rows, counts, strict=True)):
         index_and_one_name = cells[0] == "" and len(cells) == 2
-        if index_and_one_name or (2 * count > full and (count >= full or len(cells) >= width)):
+        only_numbers = all(map(looks_numeric, filter(None, cells)))
+        if index_and_one_name or only_numbers or (2 * count > full and len(cells) >= width):
             return place
     return 0
 

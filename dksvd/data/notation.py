@@ -12,8 +12,8 @@ EXACT_BELOW = 2**53
 
 VOTES = 1_000
 OTHER_MARK = {".": ",", ",": "."}
-SIGNS = "%$€£¥ \u00a0\u202f"
-"""What spreadsheets put around a number."""
+SIGNS = "%$€£¥()- \u00a0\u202f"
+"""What spreadsheets and ledgers put around a number."""
 
 
 def _pattern(mark: str, groups: str) -> re.Pattern[str]:
@@ -59,7 +59,7 @@ def is_missing(text: str) -> bool:
 
 
 def looks_numeric(text: str) -> bool:
-    """Whether a stripped cell is a number in any notation, or an amount such as 5% or $5."""
+    """Whether a stripped cell is a number in any notation, or an amount such as 5% or (5)."""
     text = text.strip(SIGNS)
     return bool(POINT.fullmatch(text) or COMMA.fullmatch(text))
 

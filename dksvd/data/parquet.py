@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 
 import duckdb
@@ -16,6 +17,7 @@ from dksvd.errors import DksvdError
 
 NUMBER_TYPES = ("INT", "INTEGER", "FLOAT", "DOUBLE")
 FILE = "read_parquet($path, hive_partitioning = false)"
+NUMBERED = "read_parquet($path, hive_partitioning = false, file_row_number = true)"
 BLOCKS_A_QUERY = 8
 """Each query opens the file again and skips to its rows, so it pays to fetch more at once."""
 
@@ -40,9 +42,7 @@ def open_parquet(path: Path, reading: Reading) -> Source:
         f"#{place}{'' if number else '::varchar'} as c{place}"
         for place, number in enumerate(numeric, 1)
     )
-    query = (
-        f"select {picks} from {FILE} where file_row_number >= $start and file_row_number < $stop"
-    )
+    query = f"select {picks} from {NUMBERED} where file_row_number between $start and $stop - 1"
 
     def blocks() -> Iterator[Block]:
         step = max(1, source.BLOCK_CELLS * BLOCKS_A_QUERY // len(names))
@@ -52,10 +52,10 @@ def open_parquet(path: Path, reading: Reading) -> Source:
                 yield source.typed_block(start, list(found.fetchnumpy().values()))
 
     texts = [place for place, number in enumerate(numeric) if not number]
-    cells = ((cell for place in texts for cell in block.cells(place)) for block in blocks())
-    return Source(
-        path.name, tuple(names), settle(reading.decimal, cells if texts else [], "."), blocks
-    )
+    first = islice(blocks(), 1 if texts else 0)
+    cells = (block.cells(place, source.ALL_ROWS) for block in first for place in texts)
+    notation = settle(reading.decimal, [chain.from_iterable(cells)], ".")
+    return Source(path.name, tuple(names), notation, blocks)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 BLOCK_CELLS = 2**20
+ALL_ROWS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Block:
 
     rows: Sequence[int]  # each row's number as an editor shows it
     numbers: np.ndarray  # (rows, columns) float64; NaN where the cell needs a closer look
-    cells: Callable[[int], Sequence[str]]  # a column as written
+    cells: Callable[[int, np.ndarray | slice], list[str]]  # some rows of a column, as written
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ def typed_block(start: int, columns: Sequence[Any]) -> Block:
         if column.dtype.kind in "iuf":
             numbers[:, place] = np.ma.filled(column.astype(float), np.nan)
 
-    def cells(place: int) -> list[str]:
-        return ["" if cell is None else str(cell) for cell in columns[place].tolist()]
+    def cells(place: int, picked: np.ndarray | slice) -> list[str]:
+        return ["" if cell is None else str(cell) for cell in columns[place][picked].tolist()]
 
     return Block(range(start + 1, start + 1 + length), numbers, cells)
 

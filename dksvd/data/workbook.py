@@ -37,12 +37,12 @@ def _sheet(book: CalamineWorkbook, wanted: str | None, name: str) -> CalamineShe
     """The sheet asked for, or the only visible one that can hold a table."""
     if wanted is None:
         shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        sheets = [book.get_sheet_by_name(title) for title in shown]
+        sheets = [book.get_sheet_by_name(title, load_merged_cells=False) for title in shown]
         sheets = [sheet for sheet in sheets if sheet.height] or sheets[:1]
         sheets = [sheet for sheet in sheets if min(sheet.height, sheet.width) > 1] or sheets
     else:
         titles = [title for title in book.sheet_names if name_key(title) == name_key(wanted)]
-        sheets = [book.get_sheet_by_name(title) for title in titles]
+        sheets = [book.get_sheet_by_name(title, load_merged_cells=False) for title in titles]
     if len(sheets) != 1:
         titles = [repr(title) for title in book.sheet_names]
         raise DksvdError(f"{name} has the sheets {', '.join(titles)}. Choose one with --sheet.")
@@ -58,18 +58,20 @@ def _records(sheet: CalamineSheet) -> Iterator[Record]:
 
 
 def _blocks(sheet: CalamineSheet, layout: Layout) -> Iterator[Block]:
-    rows = islice(enumerate(sheet.iter_rows(), 1), layout.first_row - 1, None)
-    rows = ((row, cells) for row, cells in rows if any(str(cell).strip() for cell in cells))
+    body = islice(enumerate(sheet.iter_rows(), 1), layout.first_row - 1, None)
+    rows = ((row, cells) for row, cells in body if any(str(cell).strip() for cell in cells))
     while batch := list(islice(rows, max(1, source.BLOCK_CELLS // sheet.width))):
         yield _block(batch, layout)
 
 
 def _block(batch: list[tuple[int, list[Any]]], layout: Layout) -> Block:
     width = len(layout.names)
-    texts = [layout.fitted(row, list(map(_text, cells))) for row, cells in batch]
+    texts = np.array([layout.fitted(row, list(map(_text, cells))) for row, cells in batch], object)
     numbers = [
         [cell if type(cell) in (int, float) else math.nan for cell in cells[:width]]
         for _, cells in batch
     ]
     rows = [row for row, _ in batch]
-    return Block(rows, np.array(numbers, float), lambda place: [row[place] for row in texts])
+    return Block(
+        rows, np.array(numbers, float), lambda place, picked: texts[picked, place].tolist()
+    )
