@@ -35,7 +35,7 @@ BUDGET = 0.15
 
 _ATOMS, _ROUNDS, _PATCHES = 16, 6, 96  # patches from each image
 _PATCH_WHITENING, _AXIS_WHITENING = 0.25, 0.2  # powers of the variance; 0.5 would whiten fully
-_LEAST_AXES, _MOST_AXES, _ROWS_PER_AXIS = 32, 256, 3
+_LEAST_AXES, _MOST_AXES, _ROWS_PER_AXIS = 32, 256, 5
 _USUAL_LENGTH = 1.2  # of a description
 _BLOCK = 256
 
@@ -55,7 +55,7 @@ def wanted(job: Job, agreed: Columns) -> bool:
 
 def stages(job: Job, state: State) -> list[Stage]:
     """The last stage sets state.patches and state.moments."""
-    return [Stage("image features", learn_features, sums=2 * _ROUNDS + 6)]
+    return [Stage("image features", learn_features, sums=2 * _ROUNDS + 7)]
 
 
 def learn_features(site: Site, state: State) -> Summing[State]:
@@ -79,7 +79,7 @@ def learn_features(site: Site, state: State) -> Summing[State]:
         described[part] = describe(batch.take(part).raw())
 
     map_blocks(work, len(batch), _BLOCK)
-    mean, axes, spread = yield from _spending(0.85, _learn_axes(described, many, random))
+    mean, axes, spread = yield from _spending(0.85, _learn_axes(site.job, described, many, random))
     return state.but(
         patches=PatchFeatures(
             shape=shape, atoms=atoms, center=center, gain=gain, mean=mean, axes=axes
@@ -148,7 +148,7 @@ def _whitening(products: np.ndarray, power: float, floor: float) -> np.ndarray:
 
 
 def _learn_atoms(job: Job, patches: np.ndarray, random: np.random.Generator) -> Summing[np.ndarray]:
-    """K-SVD at sparsity one on partly whitened patches, from a seeded start: no patch is an atom."""
+    """K-SVD at sparsity one on partly whitened patches. The start is seeded, never a patch."""
     images, count, width = patches.shape
     rows = unit_rows(patches.reshape(images, count * width)).reshape(-1, width)
     products = yield from _sum_products(rows, 0.2)
@@ -185,7 +185,7 @@ def _improve_atoms(job: Job, patches: np.ndarray, atoms: np.ndarray) -> Summing[
 
 
 def _learn_axes(
-    described: np.ndarray, rows: float, random: np.random.Generator
+    job: Job, described: np.ndarray, rows: float, random: np.random.Generator
 ) -> Summing[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """The mean, the axes, and the spread along each. described is overwritten."""
     width = described.shape[1]
@@ -194,22 +194,30 @@ def _learn_axes(
     radius = math.sqrt(variance)
     lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
     described *= (clip_factors(lengths, radius) / radius)[:, None]
-    total = yield from _sum_products(described, 0.9)
+    total = yield from _sum_products(described, 0.87)
 
     haze = total.noise * math.sqrt(width)  # in rows: a weaker direction is lost in the noise
-    count = int(np.clip(rows / max(1, haze) / _ROWS_PER_AXIS, _LEAST_AXES, _MOST_AXES))
+    # An axis that the rows do not fix still serves as a random projection. It does harm only
+    # under --epsilon, where it adds to the noise of every later sum.
+    count = _MOST_AXES
+    if job.epsilon:
+        count = int(np.clip(rows / haze / _ROWS_PER_AXIS, _LEAST_AXES, _MOST_AXES))
     # The noise's eigenvalues reach ±2·haze. The shift keeps the negative ones from being found.
-    axes = _leading_axes(total.values, min(count, width), haze + 1e-6 * rows, random)
-    within = axes.T @ total.values @ axes
-    whitening = _whitening(within, _AXIS_WHITENING, 1e-5 * rows)
-    squares = np.einsum("ij,ij->j", whitening, within @ whitening).astype(float)
-    return mean, axes @ whitening, radius * np.sqrt(np.maximum(squares / rows, 1e-12))
+    axes = _leading_axes(total.values, min(count, width), haze + 1e-5 * rows, random)
+    whitening = _whitening(axes.T @ total.values @ axes, _AXIS_WHITENING, 1 + 1e-5 * rows)
+
+    # The eigenvalues would overstate the spreads, as the axes follow the noise too.
+    own = ((described @ axes) ** 2).sum(axis=0, dtype=float)
+    total = yield Release(Kind.MOMENTS, own, bound=1, blur=1 / math.sqrt(len(own)), share=0.03)
+    squares = np.maximum(total.values, total.noise, dtype=float) @ whitening**2
+    return mean, axes @ whitening, radius * np.sqrt(squares / rows)
 
 
 def _learn_mean(described: np.ndarray) -> Summing[tuple[np.ndarray, float]]:
     """The mean description, and the mean squared distance from it."""
     lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
     weights = clip_factors(lengths, _USUAL_LENGTH)
+    # With these divisors, no description adds a vector longer than 1.4.
     own = np.append(weights @ described, [weights @ lengths**2 / 4, weights.sum() / 2])
     width = described.shape[1]
     total = yield Release(Kind.MOMENTS, own, 1.4, _USUAL_LENGTH / math.sqrt(width))
@@ -229,7 +237,7 @@ def _leading_axes(
     and so on a site's processor.
     """
     axes = random.standard_normal((len(products), count), np.float32)
-    for _ in range(3 * _MOST_AXES // count):
+    for _ in range(min(12, 3 * _MOST_AXES // count)):
         axes, triangle = np.linalg.qr(products @ axes + np.float32(shift) * axes)
         axes *= np.where(triangle.diagonal() < 0, -1, 1)
     return axes

@@ -66,7 +66,7 @@ class Planes:
 
 
 def _filled(stack: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """A missing pixel takes its neighbours' mean, or else its plane's: a constant would be an edge."""
+    """A missing pixel takes its neighbours' mean, or else its plane's, so as to make no edge."""
 
     def around(planes: np.ndarray) -> np.ndarray:
         wide = np.pad(planes, ((0, 0), (0, 0), (1, 1), (1, 1)))
