@@ -44,7 +44,8 @@ def refuse_totals(table: Table) -> None:
 
 
 def _is_amount(text: str, units: bool) -> bool:
-    if text.isdecimal():  # Digits too long for a float are a record number.
+    # Digits too long for a float are a record number.
+    if text[:1].isalpha() or text.isdecimal():
         return False
     return looks_numeric(text) or bool(units and WITH_UNIT.fullmatch(text))
 

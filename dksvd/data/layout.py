@@ -35,6 +35,8 @@ class Layout:
                 f"{self.source}, row {row} ends after column {len(cells)} of {width}. "
                 "Mend or remove the row, or check --separator."
             )
+        if len(cells) == width and not self.unnamed:
+            return cells
         for place in (*self.unnamed, *range(width, len(cells))):
             if cells[place].strip():
                 raise DksvdError(

@@ -29,7 +29,7 @@ class Notation:
 
     def number(self, text: str) -> float | None:
         """The value of a stripped cell, or None if it has none that float64 keeps."""
-        match = PATTERNS[self].fullmatch(text)
+        match = None if text[:1].isalpha() else PATTERNS[self].fullmatch(text)
         if not match:
             return None
         plain = text.replace(match["group"] or " ", "").replace(",", ".").replace("−", "-")
