@@ -35,6 +35,8 @@ class Summer:
     masks: Masks | None = None
     # Called with the sum's place and a digest of its content before anything is sent. May refuse.
     before_release: Callable[[str, bytes], None] = lambda place, content: None
+    # For `dksvd audit`: told the sum's kind, this site's share with its noise, and the sum.
+    after_sum: Callable[[Kind, np.ndarray, np.ndarray], None] = lambda kind, share, total: None
     rounds: int = 0
 
     def __post_init__(self) -> None:
@@ -60,7 +62,9 @@ class Summer:
                 total = yield from self._gossip(release, values)
             else:
                 total = yield from self._add_fixed_point(release.kind, values, limit, noise)
-        return Sum(total.reshape(release.values.shape), noise * math.sqrt(sites))
+        total = total.reshape(release.values.shape)
+        self.after_sum(release.kind, values.reshape(total.shape), total)
+        return Sum(total, noise * math.sqrt(sites))
 
     def _own_noise(self, release: Release, budget: float) -> float:
         """Enough that the full amount is left after the colluders take out their own shares."""

@@ -1,0 +1,115 @@
+"""What a site sees of each sum, and what it can work out from several."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from dksvd.consensus.mixing import Exchange
+from dksvd.privacy.releases import Kind
+from dksvd.training.local import LocalFederation
+
+MESSAGES = "messages"
+SUMS = "sums less own share"
+DIFFERENCES = "differences of sums"
+AVERAGES = "averages of sums"
+ATOMS = "atoms during the run"
+MODEL = "the model's atoms"
+VIEWS = (MESSAGES, SUMS, DIFFERENCES, AVERAGES, ATOMS, MODEL)
+
+_MOST_AT_ONCE = 10  # messages and viewers of one sum; in a larger federation they take turns
+_FOLLOWED = 4  # viewers whose sums are also followed from step to step
+_FADING = 0.8  # the weight that a short average leaves to the steps before
+
+
+@dataclass(frozen=True)
+class Sight:
+    """One sum, or something made from sums, as one viewer has it."""
+
+    view: str
+    vectors: np.ndarray
+    viewer: tuple[int, ...] = ()  # the sites whose own rows it would be no feat to find in it
+
+
+@dataclass(frozen=True)
+class Seen:
+    kind: Kind
+    total: np.ndarray
+    sights: list[Sight]
+
+    def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> list[Sight]:
+        return [replace(sight, vectors=change(sight.vectors)) for sight in self.sights]
+
+
+class Recorder:
+    """Listens to a federation, and hands over each sum once all sites have it.
+
+    It keeps each site's first message of a sum; later ones only mix those. Fixed-point words are
+    read as signed numbers, which is all the decoding that a direction needs. A viewer could also
+    strip the masks that it shares with the sender, but what is left is either still uniform or, if
+    no other mask remains, the sum less the viewer's share.
+    """
+
+    def __init__(self, on_sum: Callable[[Seen], None]) -> None:
+        self._on_sum, self._count = on_sum, 0
+        self._sent: dict[str, np.ndarray] = {}
+        self._done: list[deque[tuple[np.ndarray, np.ndarray | None]]] = []
+        self._viewers: list[tuple[int, ...]] = []
+
+    def attach(self, federation: LocalFederation) -> None:
+        trainers = list(federation.trainers.values())
+        # The largest sites first, since they can take the most out of a sum.
+        order = sorted(range(len(trainers)), key=lambda site: -len(trainers[site].site.table))
+        colluders = min(federation.first.site.job.colluders, len(order) - 1)
+        self._viewers = [tuple((order * 2)[at : at + colluders]) for at in range(len(order))]
+        for trainer in trainers:
+            self._done.append(deque())
+            trainer.summer.after_sum = partial(self._summed, trainer.summer.site, self._done[-1])
+
+    def observe(self, sender: str, receiver: str, exchange: Exchange) -> None:
+        self._sent.setdefault(sender, exchange.vector)
+
+    def _summed(
+        self, site: str, sums: deque, kind: Kind, share: np.ndarray, total: np.ndarray
+    ) -> None:
+        sums.append((share, self._sent.pop(site, None)))
+        if not all(self._done):
+            return
+        shares, sent = zip(*(sums.popleft() for sums in self._done), strict=True)
+        self._count += kind is Kind.ATOMS
+        sights = [
+            Sight(SUMS, np.subtract(total, sum(shares[at] for at in viewer), dtype="f"), viewer)
+            for viewer in self._in_turn(self._viewers)
+        ]
+        for words in self._in_turn([words for words in sent if words is not None]):
+            # Scaled down, or the squares of 64-bit words would overflow.
+            vectors = np.multiply(words[:-1], 2.0**-20, dtype=np.float32, casting="unsafe")
+            sights.append(Sight(MESSAGES, vectors.reshape(total.shape)))
+        self._on_sum(Seen(kind, total, sights))
+
+    def _in_turn(self, items: Sequence) -> list:
+        rest, room = [*items[_FOLLOWED:]], _MOST_AT_ONCE - _FOLLOWED
+        start = self._count * room % max(1, len(rest))
+        return [*items[:_FOLLOWED], *(rest[start:] + rest[:start])[:room]]
+
+
+class History:
+    """Sums of one sort, line by line. Noise is new at each step, so averages shed it."""
+
+    def __init__(self, lines: int, width: int) -> None:
+        self._kept = np.zeros((_FOLLOWED, 3, lines, width), np.float32)
+
+    def follow(self, lines: np.ndarray, sights: list[Sight]) -> list[Sight]:
+        made = []
+        sums = [sight for sight in sights if sight.view == SUMS]
+        for sight, (last, recent, whole) in zip(sums, self._kept, strict=False):
+            now, before = sight.vectors, last[lines]
+            last[lines] = now
+            recent[lines] = lately = _FADING * recent[lines] + now
+            whole[lines] = always = whole[lines] + now
+            difference = (now - before) * before.any(axis=1, keepdims=True)
+            made += [Sight(DIFFERENCES, difference, sight.viewer)]
+            made += [Sight(AVERAGES, average, sight.viewer) for average in (lately, always)]
+        return made
