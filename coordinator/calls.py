@@ -9,7 +9,7 @@ import grpc
 
 from dksvd.errors import DksvdError
 from dksvd.membership.folder import Folder
-from dksvd.wire.channels import dial
+from dksvd.wire.channels import PING_TIMEOUT_SECONDS, dial
 from dksvd.wire.diagnosis import Diagnosis, diagnose
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
@@ -75,21 +75,17 @@ class Calls:
         An old call stays open until the site has the new one, which leaves no gap for another
         coordinator to take the site in.
         """
-        members, old = self._folder.roster().members, list(self._calls.values())
-        if strangers := set(join.sites) - members.keys():
-            raise DksvdError(f"the run's site {min(strangers)} is no longer in roster.toml")
-        self._calls, deadline = {}, time.monotonic() + patience
+        old = list(self._calls.values())
+        self._calls, began = {}, time.monotonic()
+        deadline = began + patience
         due = dict.fromkeys(join.sites, 0.0)
         joined: dict[str, pb.Joined] = {}
         causes: dict[str, str] = {}
         try:
             while len(joined) < len(join.sites):
-                for site in [site for site, when in due.items() if when <= time.monotonic()]:
-                    del due[site]
-                    self._calls[site] = _Call(
-                        self._folder, site, members[site].address, self._events
-                    )
-                    self._calls[site].commands.put(pb.Command(join=join))
+                if ready := [site for site, when in due.items() if when <= time.monotonic()]:
+                    due = {site: when for site, when in due.items() if site not in ready}
+                    self._open(ready, join)
                 if not (event := self._next(_RETRY_SECONDS)):
                     continue
                 site, reply = event
@@ -104,12 +100,28 @@ class Calls:
                 joined.pop(site, None)
                 self._calls.pop(site).close()
                 due[site] = time.monotonic() + _RETRY_SECONDS
+                if not old and _is_busy(reply):
+                    # A newcomer must hold no site that the running coordinator may want back.
+                    # It tries again only for as long as a dead one's calls can linger.
+                    self.close()
+                    self._calls, joined = {}, {}
+                    due = dict.fromkeys(join.sites, time.monotonic() + 1)
+                    if time.monotonic() > min(deadline, began + 2 * PING_TIMEOUT_SECONDS):
+                        raise DksvdError(f"{site}: {cause}")
                 if time.monotonic() > deadline:
                     raise Absence(causes, patience)
         finally:
             for call in old:
                 call.close()
         return {site: joined[site] for site in join.sites}
+
+    def _open(self, sites: list[str], join: pb.Join) -> None:
+        members = self._folder.roster().members  # read anew: a site may come back elsewhere
+        for site in sites:
+            if site not in members:
+                raise DksvdError(f"the run's site {site} is no longer in roster.toml")
+            self._calls[site] = _Call(self._folder, site, members[site].address, self._events)
+            self._calls[site].commands.put(pb.Command(join=join))
 
     def ask(self, commands: Mapping[str, pb.Command]) -> dict[str, pb.Report]:
         """Send each site its command and wait for all, for as long as they stay alive."""
@@ -153,6 +165,10 @@ class Calls:
     def close(self) -> None:
         for call in self._calls.values():
             call.close()
+
+
+def _is_busy(reply: pb.Report | Diagnosis) -> bool:
+    return isinstance(reply, pb.Report) and reply.failure.cause == pb.Failure.BUSY
 
 
 def _passing_cause(site: str, reply: pb.Report | Diagnosis) -> str:

@@ -30,7 +30,9 @@ class Journal(Record):
     @staticmethod
     def begin(job: Job, sites: Collection[str], wants_model: bool) -> "Journal":
         run = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
-        return Journal(run=run, job=job, wants_model=wants_model, record=RunRecord(sites=sites))
+        return Journal(
+            run=run, job=job, wants_model=wants_model, record=RunRecord(sites=tuple(sites))
+        )
 
     @staticmethod
     def load(folder: Path) -> "Journal":

@@ -52,6 +52,9 @@ class Epoch:
 
     def cancel(self) -> None:
         self.cancelled.set()
+        self.close_links()
+
+    def close_links(self) -> None:
         if self.links:
             self.links.close("the epoch has ended")
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -36,6 +36,7 @@ class SiteService(SiteServicer):
         self._epoch: Epoch | None = None
         self._changed = threading.Condition()
         self._stopping = False
+        self._end_call: Callable[[], object] = lambda: None
 
     def Steer(
         self, commands: Iterator[pb.Command], context: grpc.ServicerContext
@@ -43,10 +44,18 @@ class SiteService(SiteServicer):
         self._caller(context, "Steer", COORDINATOR)
         try:
             join = next(commands, pb.Command()).join
-            with self._new_epoch(join.token) as epoch:
-                context.add_callback(epoch.cancel)
-                warm_up()
-                yield from epoch.serve(join, commands)
+            with self._new_epoch(join.token, context) as epoch:
+                try:
+                    warm_up()
+                    yield from epoch.serve(join, commands)
+                except grpc.RpcError:
+                    raise
+                except Exception as error:
+                    report = self._failure(error)
+                    epoch.close_links()
+                    yield report
+                    # The site stays this coordinator's, which is about to start another epoch.
+                    next(commands, None)
         except grpc.RpcError:
             pass  # the coordinator has gone
         except Exception as error:
@@ -155,16 +164,17 @@ class SiteService(SiteServicer):
             self._changed.notify_all()
 
     @contextmanager
-    def _new_epoch(self, token: bytes) -> Iterator[Epoch]:
+    def _new_epoch(self, token: bytes, context: grpc.ServicerContext) -> Iterator[Epoch]:
         """One epoch at a time. A coordinator may replace its own, but not another's."""
         epoch = Epoch(self.host, token, self._notify)
+        context.add_callback(epoch.cancel)
         with self._changed:
             while earlier := self._epoch:
                 if earlier.token != token and not earlier.cancelled.is_set():
                     raise Busy("it is busy with a run of another coordinator process")
-                earlier.cancel()
+                self._end_call()
                 self._changed.wait()
-            self._epoch = epoch
+            self._epoch, self._end_call = epoch, context.cancel
         try:
             yield epoch
         finally:

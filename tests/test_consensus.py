@@ -1,0 +1,172 @@
+"""Sums over in-memory links, with real masks and noise."""
+
+import secrets
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import kstest
+
+from coordinator.topology import build_graph, make_plan
+from dksvd.consensus.plan import MixingPlan
+from dksvd.consensus.summing import Summer
+from dksvd.errors import DksvdError, Refusal
+from dksvd.job import make_job
+from dksvd.privacy.accounting import noise_multiplier
+from dksvd.privacy.releases import Kind, Release
+from dksvd.privacy.streams import secret_normals
+from dksvd.training.local import deliver, fresh_masks
+from dksvd.wire.v1 import site_pb2 as pb
+
+SHAPES = ["complete", "ring", "line", "star", "random"]
+
+
+def plan_for(count, **settings):
+    job = make_job(**settings)
+    return make_plan(build_graph([f"s{n}" for n in range(count)], job), job), job
+
+
+def summers_for(count, **settings):
+    plan, job = plan_for(count, **settings)
+    masks = fresh_masks(plan) if job.protected else {}
+    return [Summer(s, plan, job, secrets.token_bytes(32), masks.get(s)) for s in plan.sites]
+
+
+def add(summers, values, blur=0.0, place="0.1", budget=1.0, rows=1000):
+    """Each site's result, and the vectors sent."""
+    sent = []
+    adding = {
+        summer.site: summer.add(Release(Kind.ATOMS, own, 1, blur, rows=rows), place, budget)
+        for summer, own in zip(summers, values, strict=True)
+    }
+    sums = deliver(adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy()))
+    return np.array([sums[summer.site].values for summer in summers]), sent
+
+
+def vectors(count, size=50, seed=0):
+    return np.random.default_rng(seed).uniform(-100, 100, (count, size))
+
+
+@given(st.integers(1, 30), st.sampled_from(SHAPES), st.integers(0, 9))
+def test_exact_gives_every_site_the_same_bits_in_two_messages_an_edge(count, topology, seed):
+    values = vectors(count, seed=seed)
+    sums, sent = add(summers_for(count, topology=topology, seed=seed), values)
+    assert (sums == sums[0]).all()
+    np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=1e-9)
+    assert len(sent) == 2 * (count - 1)
+
+
+@pytest.mark.parametrize("protection", ["default", "none"])
+@pytest.mark.parametrize("topology", SHAPES)
+@pytest.mark.parametrize("count", [2, 4, 10])
+def test_gossip_meets_its_tolerance_on_the_unmasked_sum(count, topology, protection):
+    values = vectors(count) / 100
+    summers = summers_for(count, topology=topology, consensus="gossip", protection=protection)
+    sums, _ = add(summers, values)
+    assert np.abs(sums - values.sum(axis=0)).max() < 1e-6
+
+
+def test_chebyshev_beats_plain_rounds_which_leave_sites_apart():
+    settings = {"topology": "ring", "consensus": "gossip", "protection": "none"}
+    values, rounds = vectors(10), len(plan_for(10, **settings)[0].momenta)
+    plain, _ = add(summers_for(10, gossip_rounds=rounds, **settings), values)
+    accelerated, _ = add(summers_for(10, **settings), values)
+    assert np.ptp(plain, axis=0).max() > 1000 * np.ptp(accelerated, axis=0).max()
+
+
+def test_the_users_own_mixing_weights_are_used():
+    weights = "0.667 0.333 0; 0.333 0.333 0.333; 0 0.333 0.667"
+    summers = summers_for(3, topology="line", consensus="gossip", mixing_weights=weights)
+    assert summers[0].plan.weights["s0"]["s1"] == 0.333
+    np.testing.assert_allclose(add(summers, vectors(3))[0][2], vectors(3).sum(0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"topology": "s0-s1,s2-s3"}, "disconnected: no path leads from s2, s3"),
+        ({"topology": "s0-s9"}, "'s0-s9' is not one pair"),
+        ({"mixing_weights": "1 0; 0 1"}, "4×4"),
+        ({"mixing_weights": np.full((4, 4), 0.3).tolist()}, "sums to 1"),
+        ({"mixing_weights": np.eye(4).tolist()}, "never converge"),
+        ({"mixing_weights": np.full((4, 4), 0.25).tolist(), "topology": "ring"}, "s0 and s2"),
+    ],
+)
+def test_a_bad_graph_is_refused_by_name(settings, cause):
+    with pytest.raises(DksvdError, match=cause):
+        plan_for(4, consensus="gossip", **settings)
+
+
+def test_a_site_refuses_a_plan_that_is_no_tree_of_the_graph():
+    edges = [("a", "b"), ("b", "c")]
+    for parents in {"a": "b", "b": "a"}, {"b": "a", "c": "a"}, {"b": "a"}:
+        with pytest.raises(ValueError, match=r"tree|graph"):
+            MixingPlan(sites=("a", "b", "c"), edges=edges, parents=parents)
+
+
+def test_the_default_tree_stays_shallow():
+    assert [plan_for(count)[0].depth() for count in (10, 30, 200)] == [1, 2, 3]
+
+
+def test_what_a_site_sends_is_uniform_and_never_repeats():
+    summers, zeros = summers_for(3), np.zeros((3, 5000))
+    first, again = (add(summers, zeros, blur=1)[1][0] for _ in range(2))
+    assert first.dtype == np.int32
+    assert kstest(first / 2**32 + 0.5, "uniform").pvalue > 1e-9
+    assert (first == again).mean() < 0.01
+
+
+@pytest.mark.parametrize("consensus", ["exact", "gossip"])
+def test_masks_that_do_not_cancel_are_noticed(consensus):
+    summers = summers_for(3, consensus=consensus)
+    summers[1].masks = summers_for(3)[1].masks
+    with pytest.raises(Refusal, match="masks did not cancel"):
+        add(summers, vectors(3))
+
+
+@pytest.mark.parametrize("value", [1001, -1001, np.nan])
+def test_a_value_out_of_range_is_refused_before_it_can_wrap(value):
+    with pytest.raises(Refusal, match="range"):
+        add(summers_for(3), np.full((3, 4), value))
+
+
+def test_the_largest_allowed_values_do_not_wrap():
+    sums, _ = add(summers_for(4), np.full((4, 4), 1024.0), blur=1e-3, rows=1024)
+    np.testing.assert_allclose(sums, 4096, atol=0.1)
+
+
+@pytest.mark.parametrize("colluders", [1, 3])
+def test_the_noise_left_after_colluders_take_out_theirs_is_the_blur(colluders):
+    sums, _ = add(summers_for(5, colluders=colluders), np.zeros((5, 40_000)), blur=2)
+    assert sums[0].std() * np.sqrt((5 - colluders) / 5) == pytest.approx(2, rel=0.03)
+
+
+def test_epsilon_sizes_the_noise_by_the_share_of_the_budget():
+    assert noise_multiplier(1, 1e-5) == pytest.approx(3.7306, abs=1e-3)  # Balle and Wang's bound
+    sums, _ = add(summers_for(3, epsilon=1, delta=1e-5), np.zeros((3, 40_000)), budget=0.25)
+    assert sums[0].std() * np.sqrt(2 / 3) == pytest.approx(2 * 3.7306, rel=0.03)
+
+
+def test_a_retry_repeats_its_noise_and_nothing_else_does():
+    summers, values = summers_for(3), vectors(3, 2000)
+
+    def noise(summers, values, place="0.1"):
+        return add(summers, values, blur=1, place=place)[0][0] - values.sum(axis=0)
+
+    first = noise(summers, values)
+    assert np.array_equal(first, noise(summers, values))
+    others = (
+        noise(summers, values + 1e-3),
+        noise(summers, values, "1.1"),
+        noise(summers_for(3), values),
+    )
+    assert all(abs(np.corrcoef(first, other)[0, 1]) < 0.15 for other in others)
+
+
+def test_secret_normals_are_normal():
+    assert kstest(secret_normals(bytes(32), 400_001), "norm").pvalue > 0.001
+
+
+def test_the_proto_lists_every_kind_of_release():
+    assert dict(pb.Kind.items()) == {"KIND_UNSPECIFIED": 0} | {k.name: k.value for k in Kind}

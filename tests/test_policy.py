@@ -1,0 +1,176 @@
+"""Each site has the last word, and keeps a record of it."""
+
+import json
+import tomllib
+import urllib.request
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from coordinator.preflight import check
+from dksvd.data.table import as_table
+from dksvd.errors import DksvdError
+from dksvd.job import make_job
+from dksvd.membership.folder import Folder
+from dksvd.training.trainer import Trainer
+from site_server.consent import Approvals
+from site_server.logs import Metrics
+from site_server.policy import Policy
+from tests.daemons import Federation, free_addresses, wait_until
+from tests.relays import Relays
+from tests.samples import QUICK, blobs, site_tables
+
+
+def test_the_template_is_the_default_policy():
+    assert Policy.model_validate(tomllib.loads(Policy.template())) == Policy()
+
+
+def test_each_rule_refuses_by_name_and_nothing_is_sent(federation):
+    for policy, settings, cause in [
+        ({}, {"protection": "none"}, 'least_protection = "none"'),
+        ({"least_sites": 4}, {}, "needs 4 sites"),
+        ({"least_rows": 1000}, {}, "least_rows"),
+        ({"least_protection": "epsilon"}, {}, "add --epsilon"),
+        ({"budget_epsilon": 5}, {}, "add --epsilon"),
+        ({"least_colluders": 2}, {}, "--colluders 2"),
+        ({"share_model": False}, {}, "without --out"),
+        ({}, {"allow_dropouts": True}, "allow_dropouts = true"),
+        ({"most_atoms": 10}, {}, "10 atoms"),
+        ({"most_iterations": 5}, {}, "5 iterations"),
+        ({"most_memory_mb": 100}, {"atoms": 8000}, "would need about"),
+    ]:
+        for site in federation.tables:
+            federation.set_policy(site, **policy)
+        with pytest.raises(DksvdError, match=cause):
+            federation.train(**QUICK | settings)
+    assert {entry["event"] for entry in federation.audit("s1")} <= {"refused"}
+
+
+def test_two_sites_must_opt_in(tmp_path):
+    with Federation(tmp_path, site_tables(*blobs(), 2)) as federation:
+        with pytest.raises(DksvdError, match=r"sets least_sites = 2 in policy\.toml"):
+            federation.train(**QUICK)
+        for site in federation.tables:
+            federation.set_policy(site, least_sites=2)
+        assert federation.train(**QUICK).model
+
+
+def test_the_model_can_stay_at_the_sites(federation):
+    federation.set_policy("s2", share_model=False)
+    outcome = federation.train(**QUICK, model_copy=False)
+    assert outcome.model is None and outcome.evaluation.rows > 0
+    assert (federation.root / "s2" / "model.dksvd").exists()
+
+
+def test_an_approval_is_for_one_run_of_one_job(federation):
+    federation.set_policy("s1", approve_jobs=True)
+    approvals = Approvals(federation.root / "s1")
+    with pytest.raises(DksvdError, match="must approve") as refusal:
+        federation.train(**QUICK)
+    (proposal,) = approvals.pending()
+    assert proposal.code in str(refusal.value)
+    approvals.approve(proposal.code)
+    with pytest.raises(DksvdError, match="must approve"):
+        federation.train(**QUICK, seed=1)
+    assert federation.train(**QUICK).model
+    with pytest.raises(DksvdError, match="must approve"):
+        federation.train(**QUICK)
+
+
+def test_the_budget_is_debited_before_the_first_release_and_outlasts_a_restart(federation):
+    federation.set_policy("s1", budget_epsilon=10)
+
+    def stop_at_once(progress):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        federation.train(**QUICK, epsilon=8, on_progress=stop_at_once)
+    federation.stop("s1")
+    federation.start("s1")
+    debits = json.loads((federation.root / "s1" / "budget.json").read_text())["debits"]
+    assert [debit["epsilon"] for debit in debits] == [8]
+    assert federation.train(resume=True).model.privacy.epsilon == 8
+    with pytest.raises(DksvdError, match="ε = 2 and"):
+        federation.train(**QUICK, epsilon=3)
+
+
+def frames(sites=3):
+    x, y = blobs()
+    frame = pd.DataFrame({"age": x[:, 0], "dose": x[:, 1], "secret": x[:, 2]})
+    return {f"s{n}": (as_table(frame[n::sites], y[n::sites]), None) for n in range(sites)}
+
+
+def test_a_column_not_on_offer_is_never_named(tmp_path):
+    with Federation(tmp_path, frames(), columns=("Age", "dose")) as federation:
+        model = federation.train(**QUICK).model
+    assert model.encoding.columns.numbers == ("age", "dose")
+    assert b"secret" not in model.to_bytes()
+
+
+def test_an_exceptions_text_stays_at_the_site(federation, monkeypatch, caplog):
+    def fail(self):
+        raise ValueError("patient 4711 weighs 93")
+
+    monkeypatch.setattr(Trainer, "code", fail)
+    with pytest.raises(DksvdError, match="unexpected error") as failure:
+        federation.train(**QUICK)
+    assert "weighs" in caplog.text
+    assert "weighs" not in str(failure.value) + str([*map(federation.audit, federation.tables)])
+
+
+def test_the_audit_log_and_metrics_count_the_bytes_to_each_neighbour(federation):
+    (address,) = free_addresses(1)
+    federation.stop("s1")
+    federation.start("s1", metrics=Metrics(address))
+    run = federation.train(**QUICK, topology="line").run
+
+    def sent(site):
+        return wait_until(lambda: [e["bytes"] for e in federation.audit(site) if "bytes" in e])[0]
+
+    assert [sorted(sent(site)) for site in run.sites] == [["s1"], ["s0", "s2"], ["s1"]]
+    assert sum(sum(sent(site).values()) for site in run.sites) == run.bytes_sent
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    lines = opener.open(f"http://{address}/metrics").read().decode().splitlines()
+    counted = [
+        float(line.split()[1]) for line in lines if line.startswith("dksvd_sent_bytes_total")
+    ]
+    assert sum(counted) == sum(sent("s1").values())
+
+
+def test_a_site_is_told_what_it_gained(federation):
+    federation.stop("s1")
+    federation.start("s1", compare_alone=True)
+    outcome, path = federation.train(**QUICK), federation.root / "s1/run/notices.txt"
+    wait_until(lambda: path.exists() and "trained here alone" in path.read_text())
+    assert "alone" not in " ".join(outcome.notes)
+
+
+def test_check_names_each_fault_and_changes_nothing(tmp_path):
+    tables = frames(5)
+    tables["s4"] = as_table(pd.DataFrame({"age": np.arange(40.0)}), np.arange(40) % 2), None
+    with Federation(tmp_path, tables) as federation:
+        Relays(federation).cut("s0", "s1")
+        federation.set_policy("s2", least_rows=10_000)
+        federation.stop("s3")
+        findings, firewall = check(Folder(federation.coordinator), make_job(topology="ring"), True)
+    found = {finding.where: finding.text for finding in findings}
+    assert found.keys() == {"s0-s1", "s2", "s3", "data"}
+    assert "least_rows" in found["s2"] and "'dose' is at s0 but not at s4" in found["data"]
+    assert sorted(firewall[0].neighbours) == ["s1", "s4"]
+    assert not list(tmp_path.glob("*/run"))
+
+
+def test_a_wrong_address_or_authority_is_named_at_once(federation):
+    folder = Folder(federation.coordinator)
+    roster = folder.roster()
+    roster.including(roster.site[0].but(address=roster.site[1].address)).save(
+        folder.path / "roster.toml"
+    )
+    with pytest.raises(DksvdError, match="s0: another site answers"):
+        federation.train(**QUICK)
+    stranger = Federation(federation.root / "other", federation.tables)
+    roster = Folder(stranger.coordinator).roster()
+    roster.but(site=folder.roster().site[1:]).save(stranger.coordinator / "roster.toml")
+    with pytest.raises(DksvdError, match="another authority"):
+        stranger.train(**QUICK)

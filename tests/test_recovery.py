@@ -1,0 +1,236 @@
+"""Runs go on through crashes, freezes and cuts, or stop in a way that can be resumed."""
+
+import errno
+import gc
+import shutil
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+from coordinator import conductor
+from coordinator.simulation import federate, run_in_process
+from coordinator.training import train
+from dksvd import load_model
+from dksvd.errors import DksvdError, Refusal
+from dksvd.job import make_job
+from dksvd.training.state import State
+from dksvd.training.trainer import Trainer
+from dksvd.wire import channels
+from dksvd_cli.provisioning import provision
+from site_server.run_store import RunStore
+from tests.daemons import COMMAND, Federation, ProcessFederation, dksvd, wait_until
+from tests.faults import run_with_faults
+from tests.relays import Relays
+from tests.samples import QUICK, blobs, site_tables
+
+TABLES = site_tables(*blobs(), 4)
+PLAIN = QUICK | {"protection": "none", "iterations": 10}
+OPEN = {"least_protection": "none", "allow_dropouts": True}
+
+
+def undisturbed(**settings):
+    return run_in_process(federate(TABLES, make_job(**PLAIN | settings))).fingerprint
+
+
+def at_step(step, action):
+    """A progress callback that acts once."""
+    pending = [action]
+    return lambda progress: progress.step >= step and pending and pending.pop()()
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.fixture
+def four(tmp_path, monkeypatch):
+    monkeypatch.setattr(conductor, "CHECKPOINT_SECONDS", 0)
+    with Federation(tmp_path, TABLES, **OPEN) as federation:
+        yield federation
+
+
+def restart(federation, site):
+    federation.stop(site)
+    federation.start(site)
+
+
+@pytest.mark.parametrize("method", ["dksvd", "refined"])
+def test_a_site_restarted_at_every_step_loses_no_work_and_changes_no_bit(four, method):
+    settings, steps = {"method": method, "iterations": 3}, []
+
+    def strike(progress):
+        steps.append(progress.step)
+        if steps.count(progress.step) == 1 and progress.step < 14:
+            restart(four, f"s{progress.step % 4}")
+
+    outcome = four.train(**PLAIN | settings, on_progress=strike)
+    assert outcome.model.fingerprint == undisturbed(**settings)
+    assert steps == sorted(steps) and outcome.run.recoveries >= 8
+
+
+def test_a_site_that_comes_back_at_another_address_is_found(four):
+    def move():
+        four.stop("s2")
+        four.addresses["s2"] = four.addresses["s2"].replace("127.0.0.2", "127.0.0.1")
+        threading.Timer(
+            0.5, lambda: (provision(four.root, four.addresses), four.start("s2"))
+        ).start()
+
+    assert four.train(**PLAIN, on_progress=at_step(5, move)).model.fingerprint == undisturbed()
+
+
+def test_changed_data_is_noticed_and_the_run_stays_resumable(four):
+    def swap():
+        four.tables["s1"] = TABLES["s2"]
+        restart(four, "s1")
+
+    with pytest.raises(DksvdError, match=r"s1: its data has changed.*--resume"):
+        four.train(**PLAIN, on_progress=at_step(6, swap))
+    four.tables["s1"] = TABLES["s1"]
+    restart(four, "s1")
+    assert four.train(resume=True).model.fingerprint == undisturbed()
+
+
+def test_an_absent_site_is_named_and_the_run_stays_resumable(four):
+    with pytest.raises(DksvdError, match=r"gave up on s3 after 0\.5 s.*nothing listens"):
+        four.train(**PLAIN, wait=0.5, on_progress=at_step(6, lambda: four.stop("s3")))
+    four.start("s3")
+    with pytest.raises(DksvdError, match="own settings"):
+        four.train(resume=True, atoms=31)
+    assert four.train(resume=True).model.fingerprint == undisturbed()
+    with pytest.raises(DksvdError, match="no unfinished run"):
+        four.train(resume=True)
+
+
+def test_a_new_run_replaces_an_abandoned_one(four):
+    with pytest.raises(KeyboardInterrupt):
+        four.train(**PLAIN, on_progress=at_step(6, interrupt))
+    assert four.train(**PLAIN, seed=1).model.fingerprint == undisturbed(seed=1)
+
+
+def test_a_second_coordinator_cannot_disturb_a_run(four):
+    shutil.copytree(four.coordinator, four.root / "copy")
+
+    def intrude():
+        with pytest.raises(DksvdError, match="another dksvd process"):
+            four.train(**PLAIN)
+        for options in {"resume": True}, PLAIN:
+            shutil.copy(four.coordinator / "run.json", four.root / "copy")
+            with pytest.raises(DksvdError, match="busy with a run"):
+                train(four.root / "copy", wait=0.3, **options)
+
+    outcome = four.train(**PLAIN, on_progress=at_step(6, intrude))
+    assert (outcome.run.recoveries, outcome.model.fingerprint) == (0, undisturbed())
+
+
+def test_a_cut_link_is_routed_around_and_one_open_end_is_enough(four):
+    relays = Relays(four)
+    relays.block("s0", "s2")
+    outcome = four.train(**PLAIN, on_progress=at_step(6, lambda: relays.cut("s0", "s1")))
+    assert outcome.model.fingerprint == undisturbed()
+    tree = {frozenset(edge) for edge in outcome.run.tree.items()}
+    assert {"s0", "s1"} not in tree and {"s0", "s2"} in tree
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_is_kept(four, monkeypatch):
+    def full(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as disk, pytest.raises(DksvdError, match="No space left"):
+        four.train(
+            **PLAIN, on_progress=at_step(8, lambda: disk.setattr("pathlib.Path.write_bytes", full))
+        )
+    restart(four, "s0")
+    steps = []
+    outcome = four.train(resume=True, on_progress=lambda progress: steps.append(progress.step))
+    assert (steps[0], outcome.model.fingerprint) == (8, undisturbed())
+
+
+def test_a_run_goes_on_without_a_dropout_and_sums_no_step_twice(four, monkeypatch):
+    update, failed = Trainer.update, []
+
+    def fail_once(self):
+        if self.summer.site == "s3" and self.state.step == 9 and not failed:
+            failed.append(threading.Thread(target=four.stop, args=["s3"]).start())
+            time.sleep(0.3)
+        return update(self)
+
+    monkeypatch.setattr(Trainer, "update", fail_once)
+    model = four.train(**QUICK | {"iterations": 10}, allow_dropouts=True, wait=0.5).model
+    assert list(model.run.dropped) == ["s3"]
+    x, y = blobs(seed=1)
+    assert (model.predict(x) == y).mean() > 0.9
+    store = RunStore.open(four.root / "s0")
+    with pytest.raises(Refusal, match="another set of sites"):
+        store.record_release(("s0", "s1", "s2"), "9.1", b"")
+    assert store.skip_to(("s0", "s1", "s2")) == 10
+
+
+def test_a_dropout_below_the_least_sites_stops_the_run(four):
+    four.set_policy("s0", least_sites=4, **OPEN)
+    leave = at_step(8, lambda: four.stop("s3"))
+    with pytest.raises(DksvdError, match="needs 4 sites"):
+        four.train(**PLAIN, allow_dropouts=True, wait=0.3, on_progress=leave)
+    four.start("s3")
+    assert four.train(resume=True).model.fingerprint == undisturbed()
+
+
+def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
+    code, seen = Trainer.code, []
+
+    def slow(self):
+        if self.summer.site == "s2" and self.state.step == 5:
+            time.sleep(channels.PING_SECONDS + channels.PING_TIMEOUT_SECONDS + 4)
+            seen.append(dksvd("status", four.coordinator).stdout)
+        code(self)
+
+    monkeypatch.setattr(Trainer, "code", slow)
+    told = []
+    assert four.train(**PLAIN, wait=1, tell=told.append).run.recoveries == 0
+    assert told == ["Still working, and alive: s2"]
+    rows = {line.split()[0]: line.split()[-1] for line in seen[0].splitlines()}
+    assert (rows["s2"], rows["s1"]) == ("coding", "coordinator")
+
+
+def test_a_daemon_serves_job_after_job_without_growing(four):
+    def size():
+        gc.collect()
+        states = sum(type(thing) is State for thing in gc.get_objects())
+        return states, len(list(four.root.glob("*/run/*")))
+
+    four.train(**PLAIN)
+    wait_until(lambda: not any(daemon._service._epoch for daemon in four.running.values()))
+    before, threads = size(), threading.active_count()
+    for _ in range(6):
+        four.train(**PLAIN)
+    wait_until(lambda: size() <= before and threading.active_count() <= threads + 12, 20)
+
+
+def test_processes_killed_frozen_and_cut_at_random_give_the_undisturbed_bits(tmp_path):
+    settings = {"iterations": 150}
+    with ProcessFederation(tmp_path, TABLES, **OPEN) as federation:
+        outcomes, struck = run_with_faults(federation, PLAIN | settings, count=5, seed=0)
+    assert struck.total() == 5
+    assert {outcome.model.fingerprint for outcome in outcomes} == {undisturbed(**settings)}
+
+
+def test_a_killed_coordinator_resumes_a_frozen_site_is_named_and_sigterm_is_clean(tmp_path):
+    settings, out = PLAIN | {"iterations": 400}, tmp_path / "model"
+    words = [f"--{name}={value}" for name, value in settings.items()]
+    with ProcessFederation(tmp_path, TABLES, **OPEN) as federation:
+        run = subprocess.Popen([*COMMAND, "train", federation.coordinator, "--out", out, *words])
+        wait_until(lambda: federation.statuses()["s0"].step > 10)
+        run.kill()
+        run.wait()
+        freeze = at_step(0, lambda: federation.running["s1"].send_signal(signal.SIGSTOP))
+        with pytest.raises(DksvdError, match=r"gave up on s1.*does not answer"):
+            federation.train(resume=True, wait=1, on_progress=freeze)
+        federation.running["s1"].send_signal(signal.SIGCONT)
+        assert dksvd("train", federation.coordinator, "--out", out, "--resume").returncode == 0
+        federation.running["s0"].terminate()
+        assert federation.running["s0"].wait(30) == 0
+    assert load_model(out).fingerprint == undisturbed(iterations=400)
+    assert "Traceback" not in (tmp_path / "s0.log").read_text()
