@@ -27,7 +27,7 @@ from dksvd.job import Job
 from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, Sum, clip_factors
 from dksvd.sparse.dictionary import unit_rows
 from dksvd.sparse.threads import map_blocks
-from dksvd.training.site import Site, batch_limit
+from dksvd.training.site import Site
 from dksvd.training.stage import Result, Stage, Summing, shared_random
 from dksvd.training.state import State
 
@@ -37,7 +37,8 @@ _ATOMS, _ROUNDS, _PATCHES = 16, 6, 96  # patches from each image
 _PATCH_WHITENING, _AXIS_WHITENING = 0.25, 0.2  # powers of the variance; 0.5 would whiten fully
 _LEAST_AXES, _MOST_AXES, _ROWS_PER_AXIS = 32, 256, 5
 _USUAL_LENGTH = 1.2  # of a description
-_BLOCK = 256
+_ATOM_IMAGES, _AXIS_IMAGES = 1536, 12_288  # sampled in the whole federation
+_MOST_VALUES, _BLOCK = 2**25, 256
 
 
 def wanted(job: Job, agreed: Columns) -> bool:
@@ -65,13 +66,14 @@ def learn_features(site: Site, state: State) -> Summing[State]:
     total = max(1.0, census.counts.sum() * (1 - census.test_share))
     more = 6 if site.job.epsilon else 1  # only more rows can outweigh that noise
 
-    few = min(total, 1536 * more, batch_limit(max(math.prod(shape), shape[2] * SIDE**2 * _PATCHES)))
+    values = max(math.prod(shape), shape[2] * SIDE**2 * _PATCHES)  # held for each image
+    few = min(total, _ATOM_IMAGES * more, _MOST_VALUES / values)
     planes = Planes.of(rows.sample(few / total, state.step).raw(), shape)
     center, gain = yield from _spending(0.03, _learn_levels(planes, few))
     atoms = yield from _spending(0.12, _learn_atoms(site.job, _patches(planes, random), random))
     del planes
 
-    many, describe = min(total, 12_288 * more), Describer(shape, atoms, center, gain)
+    many, describe = min(total, _AXIS_IMAGES * more), Describer(shape, atoms, center, gain)
     batch = rows.sample(many / total, state.step)
     described = np.empty((len(batch), describe.width), np.float32)
 
