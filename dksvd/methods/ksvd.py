@@ -15,4 +15,6 @@ Memory = None
 def stages(job: Job, state: State) -> list[Stage]:
     repeats = (job.warmup or 0) + (30 if job.iterations is None else job.iterations)
     learning = [start_stage(), ksvd_stage(job, state, repeats)]
-    return [*learning, calibration_stage(prior=0.5)] if state.encoding.classes else learning
+    # --validation-share 0 asks for the paper's rule alone, with no regard to the classes' sizes.
+    prior = 0.0 if job.validation_share == 0 else 0.5
+    return [*learning, calibration_stage(prior)] if state.encoding.classes else learning
