@@ -1,0 +1,19 @@
+import argparse
+from pathlib import Path
+
+from dksvd.model import load_model
+from dksvd.storage import write_atomically
+from dksvd_cli.options import require_writable
+from dksvd_cli.output import show
+from dksvd_cli.report.page import render
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL")
+    parser.add_argument("--out", type=Path, required=True, metavar="HTML")
+
+
+def run(args: argparse.Namespace) -> None:
+    require_writable(args.out, [args.model])
+    write_atomically(args.out, render(load_model(args.model), args.model.name))
+    show(args.json, {"report": str(args.out)}, [f"The report is in {args.out}."])
