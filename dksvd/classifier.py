@@ -12,7 +12,7 @@ from dksvd.records import Array, Record
 from dksvd.sparse.dictionary import Dictionary
 
 ENERGY_FLOOR = 1e-3
-"""Added to squared residuals before their logarithm, so that a perfect fit is not infinitely sure."""
+"""Added to squared residuals before their logarithm, so that no fit is infinitely sure."""
 
 NEVER = -1e4
 """The logit of a class that had too few rows to learn from."""
@@ -37,7 +37,7 @@ class Classifier(Record):
     # A row's residual includes this times its squared coefficients. It spreads a code over similar
     # atoms, which smooths the decision and keeps a few atoms from spanning all of a small space.
     code_penalty: float = Field(0.0, ge=0)
-    # W of eq. 8, (atoms, classes). Without it, each class codes a row alone and least residual wins.
+    # W of eq. 8, (atoms, classes). Without it, each class codes a row and least residual wins.
     weights: Array | None = None
     absolute: bool = False
     sharpness: float = 1.0  # from scores to logits

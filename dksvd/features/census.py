@@ -11,7 +11,7 @@ from dksvd.training.site import Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import Census, State
 
-_MOST_HELD_OUT = 2000
+_MOST_TEST, _MOST_VALIDATION = 2000, 1200
 
 
 def count_rows(site: Site, state: State) -> Summing[State]:
@@ -44,8 +44,10 @@ def count_rows(site: Site, state: State) -> Summing[State]:
             f"Classes: {len(classes)}. One with fewer than about {LEAST_ROWS + 2 * total.noise:.0f}"
             " rows would not be named here, only to its site; --classes keeps it."
         )
-    test = min(0.1, _MOST_HELD_OUT / rows) if rows >= 100 and classes else 0.0
-    validation = min(0.2, _MOST_HELD_OUT / rows) if rows >= 60 and classes else 0.0
+    test = min(0.1, _MOST_TEST / rows) if rows >= 100 and classes else 0.0
+    validation = min(0.15, _MOST_VALIDATION / rows) if rows >= 60 and classes else 0.0
+    if job.epsilon:
+        validation = 0.0  # the noise would drown so few rows; see calibration
     census = Census(
         counts=counts,
         noise=total.noise,

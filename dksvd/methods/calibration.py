@@ -11,17 +11,17 @@ from itertools import product
 
 import numpy as np
 
-from dksvd.classifier import NEVER
+from dksvd.classifier import NEVER, Classifier
 from dksvd.data.table import value_key
 from dksvd.job import Job
 from dksvd.privacy.releases import Kind, Release
-from dksvd.training.site import Site
+from dksvd.training.site import Rows, Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
 _OCTAVES = np.arange(-2, 6.5, 0.5)  # of the sharpness
-_USUAL_OCTAVE, _OCTAVE_SPREAD = 2.5, 1.5
-_BLENDS = (0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.8, 1.3, 2)
+_USUAL_SHARPNESS = 8.0
+_BLENDS = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.8, 1.3, 2])
 _WORST = 8.0  # the most loss that one row counts for
 
 
@@ -31,15 +31,19 @@ def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
     counts = np.maximum(state.census.counts, 1)
     log_shares = np.log(counts / counts.max())
     uneven = log_shares[classifier.sizes > 0].min() < -0.4 and not job.epsilon
-    octaves = _OCTAVES[4::2] if job.epsilon else _OCTAVES  # each candidate costs budget
-    blends = _BLENDS if classifier.ridge else (0,)
+    octaves, blends = _OCTAVES, _BLENDS if classifier.ridge else np.zeros(1)
+    if job.epsilon:  # each candidate costs budget
+        octaves, blends = octaves[4:-2:2], blends[:-1:2]
     priors = prior + np.array([-0.5, -0.25, 0, 0.25, 0.5]) if uneven else (prior,)
     grid = np.array(list(product(2**octaves, blends, priors)), np.float32)
 
-    doubt = ((np.log2(grid[:, 0]) - _USUAL_OCTAVE) / _OCTAVE_SPREAD) ** 2 / 2
-    doubt = doubt + ((grid[:, 2] - prior) / 0.25) ** 2 / 2
-    if state.census.validation_share:
-        losses = _losses(site, state, grid, log_shares) / _WORST
+    # Either score is about right alone, so the two should share one vote between them.
+    votes = grid[:, 0] / _USUAL_SHARPNESS + grid[:, 1]
+    doubt = (np.log2(votes) ** 2 + ((grid[:, 2] - prior) / 0.25) ** 2) / 2
+    if state.census.validation_share or job.epsilon:
+        # A private model scores its own rows much as it does new ones, and needs all of them.
+        rows = site.rows(state, "validation" if state.census.validation_share else "train")
+        losses = _losses(rows, classifier, grid, log_shares) / _WORST
         total = yield Release(Kind.VALIDATION, losses, math.sqrt(len(grid)), blur=0.25)
         doubt = doubt + total.values * _WORST / max(1, total.noise * _WORST)
     belief = np.exp(doubt.min() - doubt)
@@ -53,12 +57,13 @@ def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
     return state.but(classifier=classifier.but(sharpness=sharpness, blend=blend, bias=bias))
 
 
-def _losses(site: Site, state: State, grid: np.ndarray, log_shares: np.ndarray) -> np.ndarray:
-    """The log-loss of this site's validation rows under each row of weights."""
-    assert state.classifier is not None
-    classifier, losses = state.classifier, np.zeros(len(grid))
+def _losses(
+    held: Rows, classifier: Classifier, grid: np.ndarray, log_shares: np.ndarray
+) -> np.ndarray:
+    """The log-loss of these rows under each row of weights."""
+    losses = np.zeros(len(grid))
     never = np.where(classifier.sizes > 0, 0, NEVER).astype(np.float32)[:, None]
-    for rows in site.rows(state, "validation").blocks(max(16, 2**20 // len(grid) // len(never))):
+    for rows in held.blocks(max(16, 2**20 // len(grid) // len(never))):
         embedded = rows.embedded(classifier.embedding)
         terms = np.zeros((3, len(never), len(rows)), np.float32)
         terms[0], terms[2] = classifier.scores(embedded).T, log_shares[:, None]
@@ -82,10 +87,10 @@ def class_bias(job: Job, state: State) -> np.ndarray:
 
 def _uncalibrated(job: Job, state: State) -> State:
     assert state.classifier is not None
-    usual = state.classifier.but(sharpness=2**_USUAL_OCTAVE, bias=class_bias(job, state))
+    usual = state.classifier.but(sharpness=_USUAL_SHARPNESS, bias=class_bias(job, state))
     return state.but(classifier=usual).noting("A site left during calibration, which was skipped.")
 
 
 def calibration_stage(prior: float = 0.0) -> Stage:
     """prior is the expected weight of the class shares: zero if the scores already hold them."""
-    return Stage("calibration", partial(calibrate, prior=prior), budget=0.01, skip=_uncalibrated)
+    return Stage("calibration", partial(calibrate, prior=prior), budget=0.03, skip=_uncalibrated)

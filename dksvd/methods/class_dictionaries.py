@@ -15,6 +15,7 @@ from dksvd.job import Job
 from dksvd.limits import MOST_ATOMS, MOST_VALUES
 from dksvd.methods.block_update import Batch, block_update, near
 from dksvd.methods.per_atom import per_atom_update
+from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.releases import Kind, Release
 from dksvd.sparse.dictionary import unit_rows
 from dksvd.training.site import Site, batch_limit
@@ -42,6 +43,11 @@ def share_atoms(job: Job, state: State, each: int | np.ndarray) -> np.ndarray:
     if job.atoms is not None and job.atoms < classes:
         raise Refusal(f"--atoms is {job.atoms}, but each of the {classes} classes needs one")
     even = np.minimum(each, MOST_ATOMS // classes)
+    if job.epsilon:
+        # An atom needs more rows the longer its noise is.
+        assert state.moments is not None
+        noise = noise_multiplier(job.epsilon, job.delta) * math.sqrt(len(state.moments.mean))
+        even = np.clip(state.census.training // (14 * noise), 1, even)
     if job.atoms:
         even = job.atoms // classes + (np.cumsum(learned) <= job.atoms % classes)
     if job.protected or job.atoms is None:
@@ -88,12 +94,17 @@ def class_rates(state: State, sizes: np.ndarray, rows: float) -> np.ndarray:
     return np.where(sizes > 0, np.minimum(rates, 1), 0)
 
 
+def means_batch(job: Job, width: int) -> float:
+    """Rows enough for a mean. Under --epsilon, only more rows can outweigh the noise."""
+    return batch_limit(width) / (1 if job.epsilon else 4)
+
+
 def first_atoms(site: Site, state: State, shape: Shape) -> Summing[Classifier]:
     """Each class's mean plus seeded noise. No row is ever made an atom."""
     sizes, width = shape.sizes, shape.embedding.width
     if sizes.sum() * width > MOST_VALUES:
         raise Refusal(f"atoms × features is over the limit of {MOST_VALUES:,}: lower --atoms")
-    rates = class_rates(state, sizes, batch_limit(width) / 4)
+    rates = class_rates(state, sizes, means_batch(site.job, width))
     rows = site.rows(state, "train").sample(rates, state.step)
     embedded, learned = rows.embedded(shape.embedding), np.flatnonzero(sizes)
     sums = np.stack([embedded[rows.labels == label].sum(axis=0, dtype=float) for label in learned])
@@ -116,16 +127,16 @@ def start_stage(shape: Callable[[Job, State], Shape] = usual_shape) -> Stage:
     return Stage("first atoms", start, budget=0.03)
 
 
-def iterate(
-    site: Site, state: State, repeats: int, rows: float, sparsity: int | None
-) -> Summing[State]:
+def iterate(site: Site, state: State, repeats: int, rows: float, thinning: int) -> Summing[State]:
     """Code each row with its own class's atoms (eq. 13), then update them."""
     assert state.classifier is not None and state.census is not None
     classifier, job = state.classifier, site.job
     rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
     batch = site.rows(state, "train").sample(rates, state.step)
     embedded = batch.embedded(classifier.embedding)
-    codes = classifier.dictionary.code_own(embedded, batch.labels, sparsity or classifier.sparsity)
+    codes = classifier.dictionary.code_own(
+        embedded, batch.labels, math.ceil(classifier.sparsity / thinning)
+    )
     size = Batch(rates @ state.census.counts, repeats * rates.max())
     atoms, loss = yield from SCHEDULES[job.schedule](
         job, classifier.dictionary, embedded, codes, size, shared_random(job, state)
@@ -150,9 +161,13 @@ def ksvd_stage(
     repeats: int,
     rows: float = math.inf,
     budget: float = 1.0,
-    sparsity: int | None = None,
+    thinning: int = 1,
 ) -> Stage:
-    """Iterations of per-class K-SVD on state.classifier, each on about so many rows."""
+    """Iterations of per-class K-SVD on state.classifier, each on about so many rows.
+
+    thinning divides the sparsity. With few atoms a row, each atom comes to look like its class;
+    with many, atoms become strokes that all classes share.
+    """
     sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
-    step = partial(iterate, repeats=repeats, rows=rows, sparsity=sparsity)
+    step = partial(iterate, repeats=repeats, rows=rows, thinning=thinning)
     return Stage("K-SVD", step, repeats, budget, sums, skip=shake)

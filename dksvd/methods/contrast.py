@@ -137,7 +137,7 @@ def _stretch(
     parts = np.stack([pull * identity, pull * (1 - identity)]).reshape(2, -1)
     move, momentum = _adam(before, parts, rate * math.sqrt(features), 1.0 * 1)
     single, mixed = move.reshape(2, features, features)
-    change = identity + np.clip(0.3 * single, -0.3, 0.3) + 0.1 * mixed
+    change = identity + np.clip(0.6 * single, -0.3, 0.3) + 0.12 * mixed
     metric = identity if metric is None else metric
     change *= math.sqrt(features) / np.linalg.norm(metric @ change)
     atoms = classifier.embedding.but(metric=change).measured(classifier.atoms)

@@ -29,15 +29,10 @@ def stages(job: Job, state: State) -> list[Stage]:
     if max(atoms, job.atoms or 0) > MOST_SHARED_ATOMS:
         raise Refusal(f"--method dksvd takes at most {MOST_SHARED_ATOMS:,} atoms: lower --atoms")
     step, sums = partial(iterate, repeats=repeats), sums_per_step(job, atoms)
-    # With few atoms a row, the warm-up makes each atom look like its class, and so a good witness
-    # for W. With many it makes strokes that all classes share. The paper's schedule keeps many.
-    few = -(-state.classifier.sparsity // 5) if state.classifier else None
     warmup = 10 if job.warmup is None else job.warmup
     return [
         start_stage(),
-        ksvd_stage(
-            job, state, warmup, budget=0.3, sparsity=None if job.schedule != "block" else few
-        ),
+        ksvd_stage(job, state, warmup, budget=0.3, thinning=5 if job.schedule == "block" else 1),
         Stage("first classifier", first_classifier, budget=0.1),
         Stage("D-KSVD", step, repeats, sums=sums, skip=_shake),
         calibration_stage(),

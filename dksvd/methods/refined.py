@@ -34,38 +34,43 @@ _WORTH_RETURNING = 0.05  # a larger validation share goes back into training aft
 def shape(job: Job, state: State) -> Shape:
     assert state.census is not None
     embedding, counts = chosen_embedding(job, state), state.census.training
+    # Every site repeats the work on all atoms at each step, so many classes get fewer each.
     most = np.clip(min(4096, 2**20 // embedding.width) // len(counts), 8, 64)
     sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int))
     features = len(embedding.gain)
-    sparsity = max(1, min(features // 2, 8 if features <= _METRIC_FEATURES else 12, sizes.max()))
-    return Shape(embedding, sizes, job.sparsity or int(sparsity), _CODE_PENALTY)
+    sparsity = min(features / 2, 1.3 * math.sqrt(features), 12, sizes.max())
+    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _CODE_PENALTY)
+
+
+def _course(job: Job, state: State) -> Course:
+    assert state.census is not None and state.moments is not None
+    features, rows = len(state.moments.mean), state.census.training.sum()
+    sharpness = float(np.clip(1.5 * math.log2(features), 8, 12))
+    if job.epsilon:
+        # The noise does not shrink with the batch, and grows with the number of steps.
+        steps = 20 if job.iterations is None else job.iterations
+        return Course(steps, batch_limit(features), 0.1, 8.0, steps)
+    steps = int(np.clip(0.4 * math.sqrt(rows), 90, 200))
+    steps = steps if job.iterations is None else job.iterations
+    atoms = len(state.classifier.atoms) if state.classifier else 0
+    batch = min(max(4096, 2 * atoms), batch_limit(features))
+    learns_metric = job.scaling == "auto" and 1 < features <= _METRIC_FEATURES
+    return Course(steps, batch, 0.2, sharpness, steps, learns_metric=learns_metric)
 
 
 def stages(job: Job, state: State) -> list[Stage]:
-    assert state.census is not None and state.moments is not None
-    features, rows = len(state.moments.mean), state.census.training.sum()
-    atoms = len(state.classifier.atoms) if state.classifier else 0
-    batch = min(max(4096, 2 * atoms), batch_limit(features))
+    assert state.census is not None
+    course, warmup = _course(job, state), 6 if job.warmup is None else job.warmup
     returning = state.census.validation_share > _WORTH_RETURNING
-    steps = job.iterations
-    if steps is None:
-        steps = int(np.clip(0.4 * math.sqrt(rows), 60, 200))
-    last_steps = steps // 3 if returning else 0
-    first = Course(
-        steps=steps - last_steps,
-        rows=batch,
-        rate=0.2,
-        sharpness=float(np.clip(1.5 * math.log2(features), 8, 12)),
-        all_steps=steps,
-        learns_metric=job.scaling == "auto" and 1 < features <= _METRIC_FEATURES,
-    )
+    last_steps = course.steps // 3 if returning else 0
+    first = replace(course, steps=course.steps - last_steps)
+    # Gentle, and in a fixed metric, so that the calibration still holds afterwards.
     last = replace(
-        first, steps=last_steps, rate=first.rate * 0.5, part="learning", learns_metric=False
+        course, steps=last_steps, rate=0.3 * course.rate, part="learning", learns_metric=False
     )
-    warmup = 6 if job.warmup is None else job.warmup
     return [
         start_stage(shape),
-        ksvd_stage(job, state, warmup, rows=2 * batch, budget=0.3, sparsity=None),
+        ksvd_stage(job, state, warmup, rows=2 * course.rows, budget=0.3, thinning=4),
         contrast_stage("refining", first),
         ridge_stage(state, "train"),
         calibration_stage(),

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 
 from dksvd.classifier import Ridge
-from dksvd.methods.class_dictionaries import class_rates
+from dksvd.methods.class_dictionaries import class_rates, means_batch
 from dksvd.privacy.releases import Kind, Release, clip_factors
-from dksvd.training.site import Part, Site, batch_limit
+from dksvd.training.site import Part, Site
 from dksvd.training.stage import Stage, Summing, shared_random
 from dksvd.training.state import State
 
@@ -25,7 +25,7 @@ _MEANS_SHARE = 0.3
 def fit_ridge(site: Site, state: State, part: Part) -> Summing[State]:
     assert state.classifier is not None and state.census is not None
     classifier, width = state.classifier, state.classifier.embedding.width
-    rates = class_rates(state, classifier.sizes, batch_limit(width) / 4)
+    rates = class_rates(state, classifier.sizes, means_batch(site.job, width))
     rows = site.rows(state, part).sample(rates, state.step)
     embedded = rows.embedded(classifier.embedding)
 
