@@ -1,0 +1,166 @@
+"""The default method: what it learns, what it must not see, and what one row can do to a sum."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import make_moons
+
+from coordinator.simulation import federate, simulate
+from dksvd.data.table import table_from_arrays
+from dksvd.job import Job
+from dksvd.privacy.releases import LEAST_ROWS, Kind, Sum
+from dksvd.training.site import Site
+from tests.samples import blobs, digits, site_tables
+
+PLAIN = {"protection": "none", "test_share": 0}
+
+
+def split(x, y, sites):
+    return [(x[site::sites], y[site::sites]) for site in range(sites)]
+
+
+def error(x, y, rows, **settings):
+    model = simulate([(x[:rows], y[:rows])], **settings)
+    return np.mean(model.predict(x[rows:]) != y[rows:])
+
+
+def test_refining_beats_the_dictionaries_it_starts_from():
+    x = np.random.default_rng(0).standard_normal((2000, 8))
+    y = (x[:, 0] * x[:, 1] > 0).astype(int)  # six of the columns say nothing
+    assert error(x, y, 1000, **PLAIN) < 0.07
+    assert error(x, y, 1000, iterations=0, **PLAIN) > 0.15
+
+
+def test_two_features_are_enough():
+    assert error(*make_moons(1500, noise=0.2, random_state=0), 500, **PLAIN) < 0.06
+
+
+def test_digits_with_protection_on():
+    assert error(*digits(), 1200) < 0.04
+
+
+def test_a_faint_signal_in_more_features_than_rows():
+    random = np.random.default_rng(0)
+    y = random.integers(2, size=600)
+    x = random.standard_normal((600, 1000))
+    x += random.standard_normal((600, 3)) @ random.standard_normal((3, 1000)) / 2
+    x[:, :50] += y[:, None]
+    assert error(x, y, 200, **PLAIN) < 0.08
+
+
+@pytest.mark.parametrize("method", ["refined", "ksvd", "dksvd"])
+def test_probabilities_are_calibrated_when_labels_are_noisy(method):
+    x, y = blobs(6000)
+    random = np.random.default_rng(1)
+    y = np.where(random.random(len(y)) < 0.3, random.integers(3, size=len(y)), y)
+    chances = simulate([(x[:3000], y[:3000])], method=method, **PLAIN).predict_proba(x[3000:])
+    assert abs(chances.max(axis=1).mean() - np.mean(chances.argmax(axis=1) == y[3000:])) < 0.06
+
+
+def test_balanced_weights_find_more_of_a_rare_class():
+    random = np.random.default_rng(0)
+    y = (random.random(6000) < 0.04).astype(int)
+    x = random.standard_normal((6000, 4)) + 0.8 * y[:, None]
+
+    def recall(**settings):
+        model = simulate([(x[:3000], y[:3000])], iterations=30, **PLAIN, **settings)
+        return model.predict(x[3000:][y[3000:] == 1]).mean()
+
+    assert recall() < 0.4 < 0.6 < recall(class_weight="balanced")
+
+
+@pytest.mark.parametrize("rows", [2, 10])
+@pytest.mark.parametrize("features", [1, 3])
+def test_the_smallest_tables_are_learned(rows, features):
+    x = np.linspace(1, 2, rows)[:, None] ** np.arange(1, features + 1)
+    y = np.arange(rows) * 2 // rows
+    assert (simulate([(x, y)], **PLAIN).predict(x) == y).all()
+
+
+def test_given_options_win():
+    settings = {"atoms": 12, "sparsity": 2, "scaling": "center", "warmup": 2, "iterations": 7}
+    model = simulate([blobs()], **settings)
+    own = model.classifier
+    assert (len(own.atoms), own.sparsity, own.embedding.scaling) == (12, 2, "center")
+    assert own.embedding.metric is None
+    assert [len(curve) for curve in model.curves.values()] == [2, 7]
+
+
+def test_the_division_of_rows_does_not_matter():
+    x, y = blobs()
+    settings = {"warmup": 2, "iterations": 6, **PLAIN}
+    one, again = simulate([(x, y)], **settings), simulate([(x, y)], **settings)
+    by_class = simulate([(x[y == label], y[y == label]) for label in range(3)], **settings)
+    assert one.fingerprint == again.fingerprint
+    np.testing.assert_allclose(by_class.predict_proba(x), one.predict_proba(x), atol=1e-3)
+
+
+def test_test_rows_take_no_part():
+    x, y = blobs()
+    job = Job(protection="none", iterations=6)
+    federation = federate(site_tables(x, y, 1), job)
+    federation.run()
+    state, site = federation.first.state, federation.first.site
+    tested = np.isin(x[:, 0], site.rows(state, "test").raw()[:, 0])
+    assert tested.sum() > 30
+
+    # The same run from the same counts, with the test rows gone.
+    again = federate(site_tables(x[~tested], y[~tested], 1), job)
+    while again.first.state.census is None:
+        again.step()
+    again.first.state = again.first.state.but(census=state.census)
+    again.run()
+    mine, theirs = state.classifier, again.first.state.classifier
+    np.testing.assert_allclose(
+        mine.logits(mine.embedding.apply(x)), theirs.logits(theirs.embedding.apply(x)), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("features", [6, 400])
+def test_no_row_moves_a_sum_by_more_than_its_bound(features):
+    x, y = blobs(300, features)
+    # Wrong labels and wild values pull hardest.
+    extras = [(x[0] + 0.01, (y[0] + 1) % 3), (x[1] * 1e4, y[1]), (-x[2], y[2]), (x[3] * 0, y[3])]
+    job = Job(warmup=1, iterations=6, test_share=0, validation_share=0.3)
+    federation = federate(site_tables(x, y, 1), job)
+    trainer, moved = federation.first, set()
+    larger = [
+        Site(job, table_from_arrays(np.vstack([x, row]), np.append(y, label)))
+        for row, label in extras
+    ]
+    while trainer.state.moments is None:
+        federation.step()
+    while trainer.stage.name != "evaluation":
+        for site in larger:
+            steps = [trainer.stage.step(own, trainer.state) for own in (trainer.site, site)]
+            total = None
+            with pytest.raises(StopIteration):
+                while True:
+                    without, with_row = [step.send(total) for step in steps]
+                    change = np.linalg.norm(with_row.values - without.values)
+                    assert change <= without.bound * 1.001, trainer.stage.name
+                    moved |= {without.kind} if change > 1e-3 else set()
+                    total = Sum(without.values, 0.0)
+        federation.step()
+    assert moved >= {Kind.CLASS_MEANS, Kind.USAGE, Kind.ATOMS, Kind.COVARIANCE}
+
+
+def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
+    x, y = blobs(90, 64)
+    model = simulate(split(x, y, 3), test_share=0)
+    own, rows = model.classifier, model.classifier.embedding.apply(x)
+    assert (own.sizes * LEAST_ROWS <= np.bincount(y)).all()
+    # Beyond its class's mean, a row is noise that only a leak could put in an atom.
+    means = np.stack([rows[y == label].mean(axis=0) for label in range(3)])
+    private = rows - means[y]
+    private /= np.linalg.norm(private, axis=1, keepdims=True)
+    assert np.abs(private @ own.atoms.T).max() < 0.6
+
+
+def test_a_private_run_keeps_to_its_budget_and_learns():
+    pytest.importorskip("dp_accounting")
+    x, y = blobs(8000)
+    federation = federate(site_tables(x[:6000], y[:6000], 3), Job(epsilon=3))
+    federation.run()
+    own = federation.first.state.classifier
+    assert federation.first.state.spent == pytest.approx(1)
+    assert np.mean(own.logits(own.embedding.apply(x[6000:])).argmax(axis=1) != y[6000:]) < 0.03
