@@ -70,7 +70,7 @@ def _size(count: float) -> str:
 
 def _consensus(job: Job) -> str:
     if job.consensus == "exact":
-        return "Sums were exact, so every site has the same model."
+        return "Every site got the same sums, bit for bit."
     if job.gossip_rounds:
         return (
             f"Atoms were summed by {counted(job.gossip_rounds, 'plain round')} of gossip, so the "

@@ -81,7 +81,9 @@ def png_address(pixels: np.ndarray) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
+    """The middle is cut, since names often differ only at their ends."""
+    end = (most - 1) // 2
+    return text if len(text) <= most else f"{text[: most - 1 - end]}…{text[len(text) - end :]}"
 
 
 def counted(count: float, thing: str) -> str:
