@@ -144,7 +144,7 @@ def test_the_noise_left_after_colluders_take_out_theirs_is_the_blur(colluders):
 
 def test_epsilon_sizes_the_noise_by_the_share_of_the_budget():
     assert noise_multiplier(1, 1e-5) == pytest.approx(3.7306, abs=1e-3)  # Balle and Wang's bound
-    sums, _ = add(summers_for(3, epsilon=1, delta=1e-5), np.zeros((3, 40_000)), budget=0.25)
+    sums, _ = add(summers_for(3, epsilon=1, delta=2e-5), np.zeros((3, 40_000)), budget=0.25)
     assert sums[0].std() * np.sqrt(2 / 3) == pytest.approx(2 * 3.7306, rel=0.03)
 
 

@@ -72,7 +72,8 @@ class Summer:
             return 0.0
         needed = release.blur
         if self.job.epsilon:
-            multiplier = noise_multiplier(self.job.epsilon, self.job.delta)
+            # The other half of δ is the chance that a rare name gets through.
+            multiplier = noise_multiplier(self.job.epsilon, self.job.delta / 2)
             needed = max(needed, release.bound * multiplier / math.sqrt(budget))
         return float(needed) / math.sqrt(max(1, len(self.plan.sites) - self.job.colluders))
 
