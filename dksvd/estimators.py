@@ -95,11 +95,14 @@ class _Classifier(ClassifierMixin, _Estimator):
             weights = {
                 name: weights.get(c, 1) for name, c in zip(names, self.classes_, strict=True)
             }
-        label = ARRAY_LABEL
+        label = table.label or ARRAY_LABEL
         while label in map(name_key, table.order):
-            label += "'"
+            label += "_"
         texts = table.texts | {label: Texts(labels, names)}
-        self._train(replace(table, texts=texts, label=label), classes=names, class_weight=weights)
+        fixed: dict[str, Any] = {"classes": names, "class_weight": weights}
+        if isinstance(self.n_components, Integral) and self.n_components > 0:
+            fixed["atoms"] = max(int(self.n_components), len(names))  # each class needs one
+        self._train(replace(table, texts=texts, label=label), **fixed)
         return self
 
     def _logits(self, x: Any) -> np.ndarray:

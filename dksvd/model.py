@@ -1,5 +1,6 @@
 """The model file: all that prediction needs, and the record of how it was made."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -61,7 +62,7 @@ class Model(Stored):
     @property
     def fingerprint(self) -> str:
         """Equal for two models whose learned numbers are equal, bit for bit."""
-        return digest(self.classifier)
+        return digest(self.classifier) + (digest(self.patches) if self.patches else "")
 
     def predict(self, x: Any) -> np.ndarray:
         """A class for each row of an array, a stack of images, a data frame or a Table."""
@@ -73,12 +74,14 @@ class Model(Stored):
     def logits(self, x: Any) -> np.ndarray:
         if not self.encoding.classes:
             raise DksvdError("this model was trained without labels: it has atoms but no classes")
-        parts = [self.classifier.logits(rows) for rows in self.embedded(x)]
-        return np.concatenate([np.empty((0, len(self.encoding.classes))), *parts])
-
-    def embedded(self, x: Any) -> Iterator[np.ndarray]:
-        """The rows as the dictionary sees them, a block at a time."""
         table = self.aligned(x)
+        # BLAS rounds a lone row differently, and a row's answer should not depend on its company.
+        blocks = self.embedded(table.take(np.zeros(2, int)) if len(table) == 1 else table)
+        parts = [np.empty((0, len(self.encoding.classes))), *map(self.classifier.logits, blocks)]
+        return np.concatenate(parts)[: len(table)]
+
+    def embedded(self, table: Table) -> Iterator[np.ndarray]:
+        """The rows of an aligned table as the dictionary sees them, a block at a time."""
         encoded, size = EncodedTable(table, self.encoding), max(16, 2**17 // self.encoding.width)
         step = min(32 * size, 8192)
         for start in range(0, len(table), step):
@@ -143,7 +146,13 @@ class Model(Stored):
             raise ValueError("the categories do not match the text columns")
         if max(1, len(encoding.classes)) != len(classifier.sizes):
             raise ValueError("the classes do not match the atoms")
-        if self.patches is None and encoding.width != len(classifier.embedding.gain):
+        patches = self.patches
+        if patches and (
+            patches.shape != encoding.columns.image_shape
+            or math.prod(patches.shape) != encoding.width
+        ):
+            raise ValueError("the image features do not match the columns")
+        if (patches or encoding).width != len(classifier.embedding.gain):
             raise ValueError("the columns do not match the atoms")
         return self
 

@@ -15,7 +15,7 @@ FAULTS = ("kill", "freeze", "cut", "silent cut", "coordinator cut")
 def run_with_faults(federation, settings, count, seed, longest=1.0):
     """Train job after job until count faults have struck. Returns the outcomes and the faults.
 
-    longest is the most that a freeze or a cut lasts, in seconds.
+    One freeze or cut in three lasts for longest seconds, and the others for under one.
     """
     chance, relays, struck = random.Random(seed), Relays(federation), Counter()
     kinds = [FAULTS[number % len(FAULTS)] for number in range(count)]
@@ -36,7 +36,7 @@ def run_with_faults(federation, settings, count, seed, longest=1.0):
             relays.cut("coordinator", site)
         else:
             relays.cut(site, other, "silent" if kind == "silent cut" else "reset")
-        time.sleep(chance.uniform(0.1, longest))
+        time.sleep(chance.choice([longest, chance.uniform(0.1, 1), chance.uniform(0.1, 1)]))
         federation.running[site].send_signal(signal.SIGCONT)
         relays.heal()
 

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from dksvd.features import patches
 from dksvd.sparse.dictionary import Dictionary
 
 
@@ -14,3 +15,4 @@ def warm_up() -> None:
     dictionary = Dictionary(rows)
     codes = dictionary.code(rows, 1)
     dictionary.pull(rows, codes, codes.residual)
+    patches.warm_up()

@@ -1,0 +1,105 @@
+"""Sparse coding and dictionary learning, beside SPAMS, dictlearn and scikit-learn."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks import datasets
+from benchmarks.measuring import Rows, Setup, median_seconds, timed
+from dksvd import KSVD, sparse_code
+from dksvd.sparse.dictionary import unit_rows
+from dksvd.sparse.threads import thread_count
+
+_SIZES = [
+    (64, 256, 4, 200_000),
+    (256, 500, 10, 60_000),
+    (784, 2000, 20, 12_000),
+    (1024, 4096, 32, 6000),
+]
+
+
+def coding(_: Setup) -> Rows:
+    import dictlearn
+    import spams
+    from sklearn.decomposition import sparse_encode
+
+    yield (
+        "features, atoms, sparsity",
+        "rows",
+        "ours",
+        "one matrix product",
+        "SPAMS",
+        "dictlearn",
+        "scikit-learn",
+        "SPAMS / ours",
+    )
+    random = np.random.default_rng(0)
+    for features, count, sparsity, rows in _SIZES:
+        x, atoms = (unit_rows(random.standard_normal((n, features))) for n in (rows, count))
+        products = np.empty((rows, count), np.float32)
+        fast = median_seconds(
+            partial(sparse_code, x, atoms, sparsity),
+            partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count()),
+        )
+        fast[1:1] = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)
+        few = x[: rows // 10]
+        slow = median_seconds(
+            partial(dictlearn.sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
+            partial(sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
+            repeats=1,
+        )
+        each = [t / rows for t in fast] + [t / len(few) for t in slow]
+        cells = [f"{1e6 * t:.3g} µs" if t < 1e-3 else f"{1e6 * t:,.0f} µs" for t in each]
+        yield f"{features}, {count}, {sparsity}", f"{rows:,}", *cells, f"{each[2] / each[0]:.1f}×"
+
+
+def _patches() -> np.ndarray:
+    """8×8 grey patches less their means, from scikit-learn's two sample photographs."""
+    from sklearn.datasets import load_sample_images
+    from sklearn.feature_extraction.image import extract_patches_2d
+
+    greys = [photo.mean(axis=2) for photo in load_sample_images().images]
+    cuts = [extract_patches_2d(grey, (8, 8), max_patches=55_000, random_state=0) for grey in greys]
+    patches = np.random.default_rng(0).permutation(np.concatenate(cuts).reshape(-1, 64))
+    return patches - patches.mean(axis=1, keepdims=True)
+
+
+def _residual(rows: np.ndarray, atoms: np.ndarray, sparsity: int) -> float:
+    """Both dictionaries are scored by SPAMS's own selection rule."""
+    codes = sparse_code(rows, atoms, sparsity, order_recursive=True)
+    return float(((rows - codes @ atoms) ** 2).sum(axis=1).mean())
+
+
+def learning(setup: Setup) -> Rows:
+    import spams
+
+    yield (
+        "data, atoms, sparsity",
+        "SPAMS batches",
+        "its residual",
+        "its time",
+        "our iterations",
+        "our residual",
+        "our time",
+        "SPAMS / ours",
+    )
+    for name, x, atoms, sparsity in [
+        ("MNIST-256", datasets.mnist256(setup.data).x_train, 500, 10),
+        ("8×8 patches", _patches(), 256, 4),
+    ]:
+        held, x = np.split(unit_rows(x), [5000])
+        online = partial(spams.trainDL, x.T, K=atoms, mode=3, lambda1=sparsity, verbose=False)
+        KSVD(max_iter=1).fit(held)
+        for batches in 100, 300, 1000:
+            theirs, learned = timed(partial(online, iter=batches, numThreads=thread_count()))
+            goal = _residual(held, learned.T, sparsity)
+            for iterations in 10, 15, 20, 30, 45, 70, 100, 150:
+                learner = KSVD(atoms, n_nonzero_coefs=sparsity, max_iter=iterations)
+                ours = timed(partial(learner.fit, x))[0]
+                if (reached := _residual(held, learner.components_, sparsity)) <= goal:
+                    break
+            ratio = f"{theirs / ours:.1f}×" if reached <= goal else "not reached"
+            yield (
+                *(f"{name}, {atoms}, {sparsity}", batches, f"{goal:.4f}", f"{theirs:.2f} s"),
+                *(iterations, f"{reached:.4f}", f"{ours:.2f} s", ratio),
+            )

@@ -1,0 +1,135 @@
+"""Start-up, scale, slow links and faults: the command and the daemons as operators meet them."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import datasets
+from benchmarks.measuring import (
+    PAPER_JOB,
+    Rows,
+    Setup,
+    daemons,
+    error,
+    median_seconds,
+    seconds,
+    timed,
+)
+from coordinator.simulation import federate, run_in_process
+from dksvd.job import make_job
+from tests.daemons import COMMAND, Federation, ProcessFederation, dksvd
+from tests.faults import run_with_faults
+from tests.relays import Relays
+from tests.samples import blobs, digits, site_tables
+
+
+def _command(*words: object) -> tuple[str, str]:
+    """Wall time, and the peak memory of the largest process."""
+
+    def run() -> int:
+        process = subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0, words
+        return usage.ru_maxrss
+
+    wall, kilobytes = timed(run)
+    return f"{wall:.1f} s", f"{kilobytes / 1024:,.0f} MiB"
+
+
+def start_up(_: Setup) -> Rows:
+    yield "start-up", "time"
+    yield "`dksvd --help`", f"{median_seconds(lambda: dksvd('--help'))[0]:.2f} s"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        Federation(folder, site_tables(*digits(), 1))
+        np.savez(folder / "rows.npz", x=digits()[0], y=digits()[1])
+
+        def until_serving() -> None:
+            words = "serve", f"{name}/s0", "--data", f"{name}/rows.npz"
+            with subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE) as daemon:
+                assert daemon.stderr and json.loads(daemon.stderr.readline())["event"] == "serving"
+                daemon.kill()
+
+        yield "`dksvd serve`, until it serves", f"{median_seconds(until_serving)[0]:.2f} s"
+        yield "`dksvd demo`", _command("demo")[0]
+        cold = os.environ | {"NUMBA_CACHE_DIR": f"{name}/cache"}
+        first = timed(lambda: dksvd("demo", env=cold, check=True))[0]
+        yield "`dksvd demo`, compiling the kernels first", f"{first:.1f} s"
+
+
+def sizes(_: Setup) -> Rows:
+    yield "rows × features, classes", "float32 data", "command", "time", "peak memory"
+    cases = [(200, 10, 2), (200, 5000, 2), (20_000, 64, 100), (100_000, 256, 10), (10**6, 256, 10)]
+    with tempfile.TemporaryDirectory() as name:
+        data, model = f"{name}/rows.npz", f"{name}/model"
+        for rows, features, classes in cases:
+            random = np.random.default_rng(0)
+            x, y = random.standard_normal((rows, features), np.float32), np.arange(rows) % classes
+            x[np.arange(rows), y % features] += 4
+            np.savez(data, x=x, y=y)
+            case = f"{rows:,} × {features:,}, {classes}", f"{x.nbytes / 2**20:,.0f} MiB"
+            del x  # or the peak of the child would start from ours
+            yield *case, "`fit`", *_command("fit", data, "--out", model)
+            yield "", "", "`predict`", *_command("predict", model, data, "--out", f"{name}/p.csv")
+            if rows < 10**6:
+                yield "", "", "`simulate`, 3 daemons", *_command("simulate", data, "--out", model)
+
+
+def federations(_: Setup) -> Rows:
+    x, y = digits()
+    data = datasets.Split(x[:1400], y[:1400], x[1400:], y[1400:])
+    yield "scikit-learn's digits", "training", "test error", "exchanges"
+    gossip = {"consensus": "gossip", "topology": "ring"}
+    per_atom = {"method": "ksvd", "schedule": "per-atom", "protection": "none", "iterations": 10}
+    models = {}
+    with daemons(data, 4) as run:
+        models["4 daemons"] = run()
+        models["4 daemons, gossip on a ring"] = run(**gossip)
+        models["4 daemons, `ksvd` per atom, 10 iterations"] = run(**per_atom)
+    with daemons(data, 30) as run:
+        models["30 daemons"] = run()
+    for count in 50, 200:
+        tables = site_tables(data.x_train, data.y_train, count)
+        models[f"{count} sites in one process"] = run_in_process(federate(tables, make_job()))
+    for name, model in models.items():
+        assert model.run is not None
+        yield name, f"{seconds(model):.1f} s", f"{error(model, data):.2%}", f"{model.run.rounds:,}"
+
+
+def latency(setup: Setup) -> Rows:
+    data = datasets.paper(setup.data)
+    tables = site_tables(data.x_train, data.y_train, 10)
+    yield "the paper's job on ten daemons", "`train`, start to end"
+    with tempfile.TemporaryDirectory() as name, ProcessFederation(Path(name), tables) as sites:
+        sites.train(**PAPER_JOB | {"warmup": 0, "iterations": 0})
+        yield "on loopback", f"{timed(lambda: sites.train(**PAPER_JOB))[0]:.1f} s"
+        Relays(sites, round_trip=0.05)
+        yield (
+            "50 ms round trip on every link",
+            f"{timed(lambda: sites.train(**PAPER_JOB))[0]:.1f} s",
+        )
+
+
+def faults(_: Setup) -> Rows:
+    tables = site_tables(*blobs(4000, features=40, classes=5), 4)
+    settings = {"method": "dksvd", "atoms": 100, "iterations": 300, "protection": "none"}
+    expected = run_in_process(federate(tables, make_job(**settings))).fingerprint
+    yield "faults", "jobs", "finished with the undisturbed bits", "recoveries", "time"
+    with (
+        tempfile.TemporaryDirectory() as name,
+        ProcessFederation(Path(name), tables, least_protection="none") as sites,
+    ):
+        wall, (outcomes, struck) = timed(
+            lambda: run_with_faults(sites, settings, 55, 0, longest=16)
+        )
+    yield (
+        ", ".join(f"{count} × {kind}" for kind, count in sorted(struck.items())),
+        len(outcomes),
+        sum(outcome.model.fingerprint == expected for outcome in outcomes),
+        sum(outcome.run.recoveries for outcome in outcomes),
+        f"{wall:.0f} s",
+    )

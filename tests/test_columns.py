@@ -1,0 +1,168 @@
+"""Sites need not agree beforehand, and what few rows hold stays at its site."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coordinator import simulate
+from coordinator.simulation import federate, run_in_process
+from dksvd.data.table import as_table
+from dksvd.errors import DksvdError
+from dksvd.features import names
+from dksvd.job import make_job
+from dksvd.training.site import Site
+from dksvd.training.state import State
+from tests.samples import QUICK
+
+SETTINGS = QUICK | {"label": "outcome"}
+
+
+def clinic(seed, rows=200):
+    random = np.random.default_rng(seed)
+    ill, smoker = random.random((2, rows)) < 0.5
+    return pd.DataFrame(
+        {
+            "Age": 50 + 20 * ill + 5 * random.standard_normal(rows),
+            "Smoker": np.where(smoker, "Yes", "No"),
+            "Dose": random.random(rows),
+            "Outcome": np.where(ill, "Malignant", "Benign"),
+        }
+    )
+
+
+def sites_of(frames):
+    def table(frame):
+        return replace(as_table(frame, None), label=None)
+
+    return {f"s{n}": (table(frame), None) for n, frame in enumerate(frames)}
+
+
+def trained(frames, told=None, **settings):
+    tell = lambda site, notice: told is not None and told.append((site, notice))  # noqa: E731
+    return run_in_process(federate(sites_of(frames), make_job(**SETTINGS | settings), tell))
+
+
+def test_order_case_and_spacing_change_nothing():
+    tidy = [clinic(seed) for seed in range(3)]
+    untidy = tidy[1].iloc[:, ::-1].rename(columns=lambda name: f" {name.upper()} ")
+    untidy[" OUTCOME "] = untidy[" OUTCOME "].str.lower() + " "
+    untidy[" SMOKER "] = untidy[" SMOKER "].str.upper()
+    model = trained([tidy[0], untidy, tidy[2]], protection="none")
+    assert model.fingerprint == trained(tidy, protection="none").fingerprint
+    assert (model.encoding.classes, model.encoding.categories) == (
+        ("Benign", "Malignant"),
+        (("No", "Yes"),),
+    )
+    assert (model.predict(untidy) == model.predict(tidy[1])).all()
+
+
+def test_one_and_one_point_zero_are_one_class():
+    x, y = np.random.default_rng(0).random((300, 3)), np.arange(300) % 2 * 9 + 1
+    sites = [(x, y), (x, y.astype(float)), (x, [f"{label}.0" for label in y])]
+    assert simulate(sites, **QUICK).classes.tolist() == [1, 10]
+
+
+def test_missing_values_and_unseen_categories_still_get_a_prediction():
+    frames = [clinic(seed) for seed in range(3)]
+    frames[0].loc[::3, ["Dose", "Smoker"]] = None
+    frames[1]["Dose"] = np.nan
+    new = clinic(9).assign(Smoker="Pipe", Dose=np.nan)
+    assert (trained(frames).predict(new.drop(columns="Outcome")) == new["Outcome"]).mean() > 0.85
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "cause"),
+    [
+        (lambda f: f.drop(columns="Dose"), {}, "'Dose' is at s0 but not at s2"),
+        (lambda f: f.rename(columns={"Dose": "Doses"}), {}, "it has 'Doses'"),
+        (lambda f: f.assign(Dose="high"), {}, "numbers at s1 but text at s2"),
+        (lambda f: f.drop(columns="Outcome"), {}, "no column 'outcome'"),
+        (lambda f: f, {"ignore": "Dos"}, "no site has a column 'Dos'"),
+        (lambda f: f, {"label": "Age"}, "too many distinct values"),
+        (lambda f: f, {"class_weight": "Bengin=2"}, "'Bengin', which is not one"),
+    ],
+)
+def test_what_does_not_fit_is_named(change, settings, cause):
+    with pytest.raises(DksvdError, match=cause):
+        trained([clinic(0), clinic(1), change(clinic(2))], **settings)
+
+
+def test_rare_values_and_names_never_leave(monkeypatch):
+    frames, written, write = [clinic(seed, 600) for seed in range(3)], [], names._write
+    monkeypatch.setattr(names, "_write", lambda n, width: (written.extend(n), write(n, width))[1])
+    for site, frame in enumerate(frames):
+        frame["Record"] = [f"record {site}-{row}" for row in range(600)]
+        frame["Patient"] = [f"patient {site}-{row % 30}" for row in range(600)]
+    frames[0].loc[:1, ["Smoker", "Outcome"]] = ["Opium", "Kuru"]
+    told = []
+    model = trained(frames, told)
+    with pytest.raises(DksvdError, match="--label"):
+        trained(frames, label="Patient")
+    assert {name for _, name in written} == {"Yes", "No", "Benign", "Malignant"}
+    assert any("'Record' is left out" in note for note in model.notes)
+    assert any(
+        site == "s0" and notice.startswith("2 rows here are left out") for site, notice in told
+    )
+
+
+def test_a_declared_class_is_kept_and_unlabelled_rows_are_reported():
+    frames = [clinic(seed) for seed in range(3)]
+    frames[0].loc[:1, "Outcome"] = "Kuru"
+    frames[1].loc[:39, "Outcome"] = None
+    model = trained(frames, classes="Benign,Malignant,Kuru")
+    assert model.predict_proba(frames[0]).shape == (200, 3)
+    assert "rows have no label" in " ".join(model.notes) and "Kuru" in " ".join(model.notes)
+
+
+def test_labels_can_be_merged():
+    frames = [clinic(seed) for seed in range(3)]
+    frames[2]["Outcome"] = frames[2]["Outcome"].replace("Malignant", "Stage 2")
+    told = []
+    assert len(trained(frames, told).classes) == 3
+    assert any(site == "s2" and "class Malignant" in notice for site, notice in told)
+    model = trained(frames, label_map="stage 2=Malignant")
+    assert model.classes.tolist() == ["Benign", "Malignant"]
+    assert model.evaluate(sites_of(frames)["s2"][0])[0].error < 0.15
+
+
+def test_a_site_is_told_of_a_column_that_looks_miscoded():
+    frames, told = [clinic(0), clinic(1), clinic(2), clinic(3, 60).assign(Age=0.0)], []
+    trained(frames, told)
+    assert [(site, notice[:12]) for site, notice in told] == [("s3", "Column 'Age'")]
+
+
+def test_a_groups_rows_stay_on_one_side_of_the_split():
+    frames = [clinic(seed).assign(Patient=np.arange(200) // 4) for seed in range(3)]
+    frames = [frame.assign(Dose=frame["Patient"]) for frame in frames]
+    model = trained(frames, group="patient", test_share=0.3)
+    assert model.encoding.columns.numbers == ("Age", "Dose")
+    state = State(encoding=model.encoding, census=model.census)
+    patients = {"test": set(), "validation": set(), "train": set()}
+    for table, _ in sites_of(frames).values():
+        for part, found in patients.items():
+            found.update(Site(model.job, table).rows(state, part).raw()[:, 1])
+    assert all(patients.values()) and sum(map(len, patients.values())) == 50
+
+
+def test_test_rows_take_no_part_in_training():
+    frame = clinic(0, 600)
+    table, other = sites_of([frame, clinic(1).assign(Age=1e6)]).values()
+    job = make_job(**SETTINGS, protection="none")
+    first, second = (run_in_process(federate({"s": (table[0], t[0])}, job)) for t in (table, other))
+    assert first.fingerprint == second.fingerprint
+    assert first.evaluation.error < 0.15 < second.evaluation.error
+
+
+@given(
+    st.lists(
+        st.sets(st.text("aßç日 1", min_size=1, max_size=40), max_size=30), min_size=1, max_size=5
+    )
+)
+def test_the_summed_table_of_names_reads_back_as_their_union(held):
+    union = {(1, name) for site in held for name in site}
+    tables = [names._write([(1, name) for name in site], 2 * len(union) + 64) for site in held]
+    assert set(names._read(np.sum(tables, axis=0))) == union

@@ -1,0 +1,128 @@
+"""The command, run as a user runs it."""
+
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+from dksvd import load_model
+from dksvd_cli.main import COMMANDS, main
+from tests.daemons import COMMAND, dksvd, wait_until
+from tests.samples import QUICK, blobs
+
+WORDS = [f"--{name}={value}" for name, value in QUICK.items()]
+X, Y = blobs(features=4)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """The command in this process, among some files. Returns its JSON, or its one-line error."""
+    monkeypatch.chdir(tmp_path)
+    np.savez("rows.npz", x=X, y=Y)
+    frame = pd.DataFrame(X, columns=[*"abcd"]).assign(kind=np.array(["=1+1", "b", "c"])[Y])
+    frame.assign(id=[f"{n:04}" for n in range(len(X))]).to_csv("rows.csv", index=False)
+
+    def run(*words):
+        status, printed = main([*words, "--json"]), capsys.readouterr()
+        if status:
+            (line,) = printed.err.splitlines()
+            assert not printed.out
+            return line
+        return json.loads(printed.out)
+
+    return run
+
+
+def test_demo_shows_that_federating_helps():
+    errors = json.loads(dksvd("demo", "--json", check=True).stdout)
+    assert errors.keys() == {"refined", "dksvd"}
+    for found in errors.values():
+        assert found["federated"] < found["alone"] and found["federated"] < found["pooled"] + 0.05
+
+
+def test_simulate_evaluate_and_predict(run):
+    trained = run(
+        "simulate", "rows.csv", "--label=KIND", "--ignore=id", "--out=m", "--compare", *WORDS
+    )
+    assert trained["rounds"] > 0 and trained["bytes_sent"] > 0 and trained["train_seconds"] > 0
+    assert trained["comparison"].keys() == {"alone", "federated", "pooled"}
+    scored = run("evaluate", "m", "rows.csv")
+    pd.read_csv("rows.csv", dtype=str).drop(columns="kind").iloc[:, ::-1].to_csv(
+        "new.csv", index=False
+    )
+    assert run("predict", "m", "new.csv", "--out=p.csv", "--id=id")["rows"] == scored["rows"] == 600
+    written = pd.read_csv("p.csv", dtype={"id": str})
+    assert written["id"].tolist() == [f"{n:04}" for n in range(600)]
+    wrong = written["prediction"] != np.array(["'=1+1", "b", "c"])[Y]
+    assert wrong.mean() == pytest.approx(scored["error"]) and scored["error"] < 0.2
+    np.testing.assert_allclose(written.filter(like="probability").sum(axis=1), 1, atol=1e-5)
+
+
+def test_a_job_file_is_read_and_the_command_line_wins(run, tmp_path):
+    (tmp_path / "job.toml").write_text('method = "ksvd"\natoms = 9\ntest-share = 0\nseed = 5\n')
+    assert run("fit", "rows.npz", "--job=job.toml", "--seed=6", "--out=m")["evaluation"] is None
+    job = load_model("m").job
+    assert (job.method, job.atoms, job.seed, job.protection) == ("ksvd", 9, 6, "none")
+
+
+def test_a_file_without_a_header_predicts_with_or_without_its_label(run):
+    x = np.where(np.arange(600)[:, None] % 9 == 0, [-99, 0, 0, 0], X)
+    np.savetxt("with.csv", np.column_stack([Y, x]), delimiter=",")
+    np.savetxt("without.csv", x, delimiter=",")
+    np.savetxt("short.csv", x[:, 1:], delimiter=",")
+    run("fit", "with.csv", "--label=1", "--missing=2=-99", "--out=m", *WORDS)
+    expected = load_model("m").predict_proba(np.where(x == -99, np.nan, x))
+    for name in "with.csv", "without.csv":
+        run("predict", "m", name, "--out=p.csv")
+        np.testing.assert_allclose(pd.read_csv("p.csv").iloc[:, 1:], expected, atol=1e-4)
+    assert "3 unnamed columns" in run("predict", "m", "short.csv", "--out=p.csv")
+    assert len(pd.read_csv("p.csv")) == 600
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("fit absent.csv --out m", "absent.csv"),
+        ("fit rows.csv --out m", "--label"),
+        ("fit rows.csv --out m --label id", "too many distinct"),
+        ("fit rows.npz --out rows.npz", "also an input"),
+        ("fit rows.npz --out absent/m", "no folder"),
+        ("fit rows.npz --out m --atoms 0", "atoms"),
+        ("fit rows.npz --out m --atoms 999999", "32768"),
+        ("fit rows.npz --out m --atoms 5 --sparsity 6", "--sparsity"),
+        ("simulate rows.npz --out m --schedule per-atom --method ksvd", "--protection none"),
+        ("simulate rows.npz --out m --consensus gossip --gossip-rounds 3", "--protection none"),
+        ("simulate rows.npz --out m --topology site1-site2", "from site3"),
+        ("simulate rows.npz --out m --sites 601", "600 rows"),
+        ("evaluate rows.csv rows.csv", "not a cloud-dksvd model"),
+        ("train . --out m", "has no tls.key"),
+    ],
+)
+def test_errors_take_one_line_and_name_the_cause(run, tmp_path, words, cause):
+    assert cause in run(*words.split())
+    assert not (tmp_path / "m").exists()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "--json" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_simulate_leaves_no_process_behind(run, tmp_path, monkeypatch, stop):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    words = ["simulate", "rows.npz", "--out=m", *WORDS, "--iterations=99999"]
+    parent = psutil.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: list(tmp_path.glob("dksvd-*/site1/run/*.checkpoint")))
+    daemons = parent.children()
+    assert len(daemons) == 3
+    parent.send_signal(stop)
+    assert "Traceback" not in parent.communicate()[1]
+    wait_until(lambda: not any(d.is_running() and d.status() != "zombie" for d in daemons))
+    assert stop == signal.SIGKILL or not list(tmp_path.glob("dksvd-*"))
