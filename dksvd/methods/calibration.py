@@ -19,7 +19,7 @@ from dksvd.training.site import Rows, Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
-_OCTAVES = np.arange(-2, 6.5, 0.5)  # of the sharpness
+_OCTAVES = np.array([-4, -3, -2, -1, *np.arange(-0.5, 6.5, 0.5)])  # of the sharpness
 _USUAL_SHARPNESS = 8.0
 _BLENDS = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.8, 1.3, 2])
 _WORST = 8.0  # the most loss that one row counts for
@@ -33,19 +33,22 @@ def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
     uneven = log_shares[classifier.sizes > 0].min() < -0.4 and not job.epsilon
     octaves, blends = _OCTAVES, _BLENDS if classifier.ridge else np.zeros(1)
     if job.epsilon:  # each candidate costs budget
-        octaves, blends = octaves[4:-2:2], blends[:-1:2]
+        octaves, blends = octaves[5:-2:2], blends[:-1:2]
     priors = prior + np.array([-0.5, -0.25, 0, 0.25, 0.5]) if uneven else (prior,)
     grid = np.array(list(product(2**octaves, blends, priors)), np.float32)
 
     # Either score is about right alone, so the two should share one vote between them.
     votes = grid[:, 0] / _USUAL_SHARPNESS + grid[:, 1]
-    doubt = (np.log2(votes) ** 2 + ((grid[:, 2] - prior) / 0.25) ** 2) / 2
+    doubt = (np.log2(votes / 0.7) ** 2 + ((grid[:, 2] - prior) / 0.25) ** 2) / 2
+    if classifier.ridge:
+        # With far more features than rows, atoms are mostly noise, and few rows are left to say so.
+        doubt += grid[:, 0] * classifier.embedding.width / counts.sum() / 8
     if state.census.validation_share or job.epsilon:
         # A private model scores its own rows much as it does new ones, and needs all of them.
         rows = site.rows(state, "validation" if state.census.validation_share else "train")
         losses = _losses(rows, classifier, grid, log_shares) / _WORST
         total = yield Release(Kind.VALIDATION, losses, math.sqrt(len(grid)), blur=0.25)
-        doubt = doubt + total.values * _WORST / max(1, total.noise * _WORST)
+        doubt = doubt + total.values * _WORST / max(1, 0.7 * total.noise * _WORST)
     belief = np.exp(doubt.min() - doubt)
     sharpness, blend, share = (belief @ grid / belief.sum()).tolist()
     bias = share * log_shares + class_bias(job, state)

@@ -38,7 +38,7 @@ def shape(job: Job, state: State) -> Shape:
     most = np.clip(min(4096, 2**20 // embedding.width) // len(counts), 8, 64)
     sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int))
     features = len(embedding.gain)
-    sparsity = min(features / 2, 1.3 * math.sqrt(features), 12, sizes.max())
+    sparsity = min(features / 2, np.clip(0.75 * math.sqrt(features), 8, 12), sizes.max())
     return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _CODE_PENALTY)
 
 
@@ -49,7 +49,7 @@ def _course(job: Job, state: State) -> Course:
     if job.epsilon:
         # The noise does not shrink with the batch, and grows with the number of steps.
         steps = 20 if job.iterations is None else job.iterations
-        return Course(steps, batch_limit(features), 0.1, 8.0, steps)
+        return Course(steps, batch_limit(features), 0.2, 8.0, steps)
     steps = int(np.clip(0.4 * math.sqrt(rows), 90, 200))
     steps = steps if job.iterations is None else job.iterations
     atoms = len(state.classifier.atoms) if state.classifier else 0

@@ -35,7 +35,7 @@ def fit_ridge(site: Site, state: State, part: Part) -> Summing[State]:
     axes, strengths, trace, noise = yield from _scatter(offsets, shared_random(site.job, state))
 
     # The first term counts when features outnumber rows; the second outweighs the noise.
-    penalty = 0.1 * trace / count + 0.7 * noise * math.sqrt(len(strengths)) + 1e-3
+    penalty = 0.05 * trace / count + 0.7 * noise * math.sqrt(len(strengths)) + 1e-3
     elsewhere = max(0, trace - strengths.sum()) / max(1, width - len(strengths))
     center = state.census.counts @ means / state.census.counts[classifier.sizes > 0].sum()
     apart = (means - center).T
