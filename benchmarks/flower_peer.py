@@ -1,7 +1,7 @@
 """FedAvg with a 200-200 MLP on Flower: a server and a process for each client, on loopback.
 
-A script of its own, since Flower pins other versions than ours: flower_peer.py FOLDER PORT [CLIENT]
-FOLDER holds test.npz and a client's rows in 0.npz, 1.npz, ... The server prints a JSON line a round.
+A script of its own, since Flower pins other versions: flower_peer.py FOLDER PORT [CLIENT]
+FOLDER holds test.npz and the clients' 0.npz, 1.npz, ... The server prints a JSON line a round.
 """
 
 import json

@@ -45,7 +45,8 @@ def paper(setup: Setup) -> Rows:
     with daemons(data) as run:
         models = [run(**PAPER_JOB, seed=seed) for seed in _SEEDS]
     ours, wrong = np.mean([(seconds(model), error(model, data)) for model in models], axis=0)
-    assert (record := models[0].run) is not None
+    record = models[0].run
+    assert record is not None
     costs = record.rounds, f"{record.bytes_sent / 1e6:,.0f} MB"
     yield "ten daemons", f"{ours:.1f} s", f"{wrong:.2%}", *costs, f"{theirs / ours:.1f}×"
 

@@ -102,6 +102,8 @@ def test_rare_values_and_names_never_leave(monkeypatch):
     model = trained(frames, told)
     with pytest.raises(DksvdError, match="--label"):
         trained(frames, label="Patient")
+    with pytest.raises(DksvdError, match="too many distinct"):
+        trained(frames, label="Record", classes="record 0-1,record 0-2")
     assert {name for _, name in written} == {"Yes", "No", "Benign", "Malignant"}
     assert any("'Record' is left out" in note for note in model.notes)
     assert any(

@@ -89,13 +89,8 @@ def label_column(table: Table, job: Job) -> str | None:
 
 def make_offer(table: Table, job: Job) -> Offer:
     label = label_column(table, job)
-    if label is not None and not job.classes:
-        distinct, rows = _variety(column_texts(table, label))
-        if distinct > MOST_CLASSES or distinct > max(FEW_VALUES, 0.9 * rows):
-            raise Refusal(
-                f"the label column {label!r} has too many distinct values to be classes: name "
-                f"another with --label, or list up to {MOST_CLASSES:,} classes with --classes"
-            )
+    if label is not None:
+        _require_classes(renamed(column_texts(table, label), job.label_map), label, job)
     unused = {label, *(find_column(table, name) for name in job.ignore)}
     if job.group is not None:
         unused.add(need_column(table, job.group, "--group"))
@@ -119,8 +114,8 @@ def make_offer(table: Table, job: Job) -> Offer:
             columns[name] = "empty"
         elif name in table.texts or name in categorical:
             distinct, rows = _variety(column_texts(table, name))
-            most = FEW_VALUES if job.epsilon else min(MOST_CATEGORIES, max(FEW_VALUES, rows / 2))
-            columns[name] = "identifier" if distinct > most else "text"
+            most = FEW_VALUES if job.epsilon else _most_categories(rows)
+            columns[name] = "identifier" if len(distinct) > most else "text"
         else:
             columns[name] = "number"
     ignored = tuple(name for name in job.ignore if find_column(table, name))
@@ -133,11 +128,35 @@ def make_offer(table: Table, job: Job) -> Offer:
     )
 
 
-def _variety(texts: Texts) -> tuple[int, int]:
-    """Distinct values, and rows that have one."""
+def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:
+    new = {value_key(old): name for old, name in label_map.items()}
+    if not new:
+        return texts
+    return Texts(texts.codes, tuple(new.get(value_key(value), value) for value in texts.values))
+
+
+def _require_classes(labels: Texts, column: str, job: Job) -> None:
+    distinct, rows = _variety(labels)
+    most = min(MOST_CLASSES, max(FEW_VALUES, 0.9 * rows))
+    if job.classes:
+        # Or listing a person's name as a class would count that person's rows.
+        distinct, most = distinct - set(map(value_key, job.classes)), _most_categories(rows)
+    if len(distinct) > most:
+        raise Refusal(
+            f"the label column {column!r} has too many distinct values to be classes: name "
+            f"another with --label, or list all its classes (up to {MOST_CLASSES:,}) with --classes"
+        )
+
+
+def _most_categories(rows: int) -> float:
+    return min(MOST_CATEGORIES, max(FEW_VALUES, rows / 2))
+
+
+def _variety(texts: Texts) -> tuple[set[str], int]:
+    """Distinct values, up to well past any limit, and the rows that have one."""
     counts = np.bincount(texts.codes[texts.codes >= 0])
-    held = np.flatnonzero(counts)[: 10 * MOST_CLASSES]
-    return len({value_key(texts.values[code]) for code in held}), int(counts.sum())
+    held = np.flatnonzero(counts)[: 100 * MOST_CLASSES]
+    return {value_key(texts.values[code]) for code in held}, int(counts.sum())
 
 
 def agree(offers: Mapping[str, Offer], job: Job) -> Columns:

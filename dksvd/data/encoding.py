@@ -1,11 +1,11 @@
 """From a table's columns to the federation's numbers and classes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from dksvd.data.columns import Columns, column_names, column_texts
+from dksvd.data.columns import Columns, column_names, column_texts, renamed
 from dksvd.data.table import Table, Texts, name_key, value_key
 from dksvd.errors import DksvdError
 from dksvd.records import Record
@@ -27,11 +27,6 @@ class Encoding(Record):
 
     def labels(self, table: Table, column: str) -> np.ndarray:
         return _places(renamed(column_texts(table, column), self.label_map), self.classes)
-
-
-def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:
-    new = {value_key(old): name for old, name in label_map.items()}
-    return Texts(texts.codes, tuple(new.get(value_key(value), value) for value in texts.values))
 
 
 def _places(texts: Texts, listed: Sequence[str]) -> np.ndarray:

@@ -13,8 +13,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from dksvd.data.columns import FEW_VALUES, column_texts, label_column, need_column
-from dksvd.data.encoding import Encoding, renamed
+from dksvd.data.columns import FEW_VALUES, column_texts, label_column, need_column, renamed
+from dksvd.data.encoding import Encoding
 from dksvd.data.table import Texts, is_number, value_key
 from dksvd.errors import Refusal
 from dksvd.limits import MOST_CLASSES, MOST_FEATURES, MOST_NAME_BYTES
