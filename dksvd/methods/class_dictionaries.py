@@ -17,7 +17,6 @@ from dksvd.methods.block_update import Batch, block_update, near
 from dksvd.methods.per_atom import per_atom_update
 from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.releases import Kind, Release
-from dksvd.sparse.dictionary import unit_rows
 from dksvd.training.site import Site, batch_limit
 from dksvd.training.stage import Stage, Summing, shared_random
 from dksvd.training.state import State
@@ -101,6 +100,7 @@ def means_batch(job: Job, width: int) -> float:
 
 def first_atoms(site: Site, state: State, shape: Shape) -> Summing[Classifier]:
     """Each class's mean plus seeded noise. No row is ever made an atom."""
+    assert state.census is not None
     sizes, width = shape.sizes, shape.embedding.width
     if sizes.sum() * width > MOST_VALUES:
         raise Refusal(f"atoms × features is over the limit of {MOST_VALUES:,}: lower --atoms")
@@ -109,7 +109,10 @@ def first_atoms(site: Site, state: State, shape: Shape) -> Summing[Classifier]:
     embedded, learned = rows.embedded(shape.embedding), np.flatnonzero(sizes)
     sums = np.stack([embedded[rows.labels == label].sum(axis=0, dtype=float) for label in learned])
     total = yield Release(Kind.CLASS_MEANS, sums, bound=1, blur=1 / math.sqrt(width))
-    means = np.repeat(unit_rows(total.values), sizes[learned], axis=0)
+    # Rows that lie all round the origin have a short mean, which says little about their atoms.
+    expected = np.maximum(rates * state.census.training, 1)[learned, None]
+    means = total.values / np.maximum(np.linalg.norm(total.values, axis=1)[:, None], expected / 2)
+    means = np.repeat(means, sizes[learned], axis=0)
     return Classifier(
         embedding=shape.embedding,
         atoms=near(means, 0.5, shared_random(site.job, state)),
@@ -134,9 +137,8 @@ def iterate(site: Site, state: State, repeats: int, rows: float, thinning: int) 
     rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
     batch = site.rows(state, "train").sample(rates, state.step)
     embedded = batch.embedded(classifier.embedding)
-    codes = classifier.dictionary.code_own(
-        embedded, batch.labels, math.ceil(classifier.sparsity / thinning)
-    )
+    sparsity = math.ceil(classifier.sparsity / thinning)
+    codes = classifier.dictionary.code_own(embedded, batch.labels, sparsity)
     size = Batch(rates @ state.census.counts, repeats * rates.max())
     atoms, loss = yield from SCHEDULES[job.schedule](
         job, classifier.dictionary, embedded, codes, size, shared_random(job, state)

@@ -22,6 +22,7 @@ from dksvd.training.site import Part, Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
+_MARGIN = 2.0
 _LEAST_MISS = 0.02  # a class whose probability is closer than this to right gets no pull
 _MOMENTUM, _SIZE_MOMENTUM = 0.8, 0.9
 
@@ -74,7 +75,7 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     summed, pull = int(usage.supported.sum()), np.zeros_like(atoms)
     pull[usage.supported] = total.values[:summed]
     rate = course.rate * (1 - state.iteration / course.steps)
-    move, momentum = _adam(memory.atoms, pull, rate, 1.0)
+    move, momentum = _adam(memory.atoms, pull, rate)
     move += atoms
     classifier, memory = classifier.but(atoms=unit_rows(move)), memory.but(atoms=momentum)
     if with_metric:
@@ -92,7 +93,7 @@ def _weigh(
     # Rare classes are sampled more often. Adding that to the logits keeps it out of the scores.
     favour = np.log(rates, out=np.full(len(rates), NEVER), where=rates > 0).astype(np.float32)
     logits = favour - np.float32(sharpness) * np.log(energy)
-    miss = truth - softmax(logits - np.float32(sharpness * 0.25) * truth)
+    miss = truth - softmax(logits - np.float32(_MARGIN) * truth)
     weight = np.where(np.abs(miss) > _LEAST_MISS, miss / energy, 0)
     squares = np.einsum("rcs,rcs->rc", codes.value, codes.value)
     weight *= clip_factors(np.sqrt((weight**2 * squares * energy).sum(axis=1)), 1)[:, None]
@@ -113,15 +114,13 @@ def _metric_pull(
     return -(residuals * own[:, None]).T @ residuals
 
 
-def _adam(
-    before: Momentum | None, pull: np.ndarray, rate: float, damping: float
-) -> tuple[np.ndarray, Momentum]:
-    """How far to move each vector: by about rate, or less if its pull is under damping."""
+def _adam(before: Momentum | None, pull: np.ndarray, rate: float) -> tuple[np.ndarray, Momentum]:
+    """How far to move each vector: by about rate, or less if it is pulled by under one row."""
     direction, size = pull * np.float32(1 - _MOMENTUM), np.einsum("ij,ij->i", pull, pull)
     if before:
         direction += before.direction * np.float32(_MOMENTUM)
         size = np.where(before.size > 0, size + _SIZE_MOMENTUM * (before.size - size), size)
-    move = direction * (rate / (np.sqrt(size) + damping))[:, None]
+    move = direction * (rate / (np.sqrt(size) + 1))[:, None]
     return move, Momentum(direction=direction, size=size)
 
 
@@ -135,7 +134,7 @@ def _stretch(
     pull -= identity * np.trace(pull) / features
     # Weights of single features are far fewer than mixtures, so they can move further.
     parts = np.stack([pull * identity, pull * (1 - identity)]).reshape(2, -1)
-    move, momentum = _adam(before, parts, rate * math.sqrt(features), 1.0 * 1)
+    move, momentum = _adam(before, parts, rate * math.sqrt(features))
     single, mixed = move.reshape(2, features, features)
     change = identity + np.clip(0.6 * single, -0.3, 0.3) + 0.12 * mixed
     metric = identity if metric is None else metric

@@ -26,7 +26,6 @@ from dksvd.training.state import State
 
 Memory = contrast.Memory
 
-_CODE_PENALTY = 0.1
 _METRIC_FEATURES = 128  # the most for which a metric, of features² values, is learned
 _WORTH_RETURNING = 0.05  # a larger validation share goes back into training after calibration
 
@@ -39,7 +38,8 @@ def shape(job: Job, state: State) -> Shape:
     sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int))
     features = len(embedding.gain)
     sparsity = min(features / 2, np.clip(0.75 * math.sqrt(features), 8, 12), sizes.max())
-    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _CODE_PENALTY)
+    penalty = min(0.1, 10 / features)  # a few atoms cannot span a wide space, so it needs less
+    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), penalty)
 
 
 def _course(job: Job, state: State) -> Course:

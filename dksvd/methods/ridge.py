@@ -70,10 +70,10 @@ def _scatter(
     width, passes = offsets.shape[1], _passes(offsets.shape[1])
     squares = np.einsum("ij,ij->j", offsets, offsets)
     bound, blur = math.sqrt(2) * _LONGEST**2, _LONGEST**2 / math.sqrt(width)
-    image = random.standard_normal((width, _AXES)) if passes > 1 else None
+    image = random.standard_normal((width, _AXES))
     for _ in range(passes):
-        basis = np.eye(width) if image is None else np.linalg.qr(image)[0]
-        along = offsets if image is None else offsets @ basis.astype(np.float32)
+        basis = np.linalg.qr(image)[0] if passes > 1 else np.eye(width)
+        along = offsets @ basis.astype(np.float32) if passes > 1 else offsets
         sums = np.column_stack([offsets.T @ along, squares])
         total = yield Release(Kind.COVARIANCE, sums, bound, blur, (1 - _MEANS_SHARE) / passes)
         image = total.values[:, :-1].astype(float)
