@@ -6,17 +6,21 @@ import hmac
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-_ZEROS = memoryview(bytes(1 << 20))
+_ZEROS = memoryview(bytes(1 << 16))
 
 
-def fill_secretly(key: bytes, number: int, out: np.ndarray) -> np.ndarray:
-    """Fill a flat array with the key's stream of that number. Streams never overlap."""
-    stream = Cipher(algorithms.AES(key), modes.CTR(number.to_bytes(8) + bytes(8))).encryptor()
-    target = out.data.cast("B")
-    for start in range(0, len(target), len(_ZEROS)):
-        part = target[start : start + len(_ZEROS)]
-        stream.update_into(_ZEROS[: len(part)], part)
-    return out
+class SecretStream:
+    """A key's stream. It only goes forward, so no part of it is handed out twice."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def fill(self, out: np.ndarray) -> np.ndarray:
+        target = out.data.cast("B")
+        for start in range(0, len(target), len(_ZEROS)):
+            part = target[start : start + len(_ZEROS)]
+            self._cipher.update_into(_ZEROS[: len(part)], part)
+        return out
 
 
 def content_key(secret: bytes, context: str, values: np.ndarray) -> bytes:
@@ -27,7 +31,7 @@ def content_key(secret: bytes, context: str, values: np.ndarray) -> bytes:
 
 def secret_normals(key: bytes, count: int) -> np.ndarray:
     """Standard normal float32 values, by Box and Muller. NumPy's generators can be predicted."""
-    words = fill_secretly(key, 0, np.empty(count + count % 2, np.uint32))
+    words = SecretStream(key).fill(np.empty(count + count % 2, np.uint32))
     radius, angle = normals = words.astype(np.float32).reshape(2, -1)
     radius += 0.5
     radius *= 2.0**-32
