@@ -141,7 +141,7 @@ def _momenta(matrix: np.ndarray, job: Job) -> tuple[float, ...]:
         raise DksvdError("--mixing-weights never converge: give each site and link some weight")
     if job.gossip_rounds:
         return (1.0,) * job.gossip_rounds
-    shrink = (MASK_SIZE if job.protected else 1) * sites**1.5 / job.gossip_tolerance
+    shrink = (MASK_SIZE * sites if job.protected else 1) * sites**1.5 / job.gossip_tolerance
     if second * shrink <= 1 or second < 1e-14:
         return (1.0,)
     rounds = math.ceil(math.acosh(shrink) / math.acosh(1 / second))
