@@ -156,10 +156,11 @@ def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
     assert np.abs(private @ own.atoms.T).max() < 0.6
 
 
-def test_a_private_run_keeps_to_its_budget_and_learns():
+@pytest.mark.parametrize("method", ["refined", "ksvd"])
+def test_a_private_run_keeps_to_its_budget_and_learns(method):
     pytest.importorskip("dp_accounting")
     x, y = blobs(8000)
-    federation = federate(site_tables(x[:6000], y[:6000], 3), Job(epsilon=3))
+    federation = federate(site_tables(x[:6000], y[:6000], 3), Job(method=method, epsilon=3))
     federation.run()
     own = federation.first.state.classifier
     assert federation.first.state.spent == pytest.approx(1)

@@ -33,7 +33,7 @@ def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
     uneven = log_shares[classifier.sizes > 0].min() < -0.4 and not job.epsilon
     octaves, blends = _OCTAVES, _BLENDS if classifier.ridge else np.zeros(1)
     if job.epsilon:  # each candidate costs budget
-        octaves, blends = octaves[5:-2:2], blends[:-1:2]
+        octaves, blends = octaves[5:-2:2], blends[:7:2]
     priors = prior + np.array([-0.5, -0.25, 0, 0.25, 0.5]) if uneven else (prior,)
     grid = np.array(list(product(2**octaves, blends, priors)), np.float32)
 

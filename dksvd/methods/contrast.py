@@ -25,6 +25,8 @@ from dksvd.training.state import State
 _MARGIN = 2.0
 _LEAST_MISS = 0.02  # a class whose probability is closer than this to right gets no pull
 _MOMENTUM, _SIZE_MOMENTUM = 0.8, 0.9
+# The metric has far fewer weights of single features than of mixtures, so they can move further.
+_SINGLE_RATE, _MIXED_RATE = 0.6, 0.12
 
 
 class Momentum(Record):
@@ -132,11 +134,10 @@ def _stretch(
     identity = np.eye(features, dtype=np.float32)
     pull = (pull[:features, :features] + pull.T[:features, :features]).astype(np.float32) / 2
     pull -= identity * np.trace(pull) / features
-    # Weights of single features are far fewer than mixtures, so they can move further.
     parts = np.stack([pull * identity, pull * (1 - identity)]).reshape(2, -1)
     move, momentum = _adam(before, parts, rate * math.sqrt(features))
     single, mixed = move.reshape(2, features, features)
-    change = identity + np.clip(0.6 * single, -0.3, 0.3) + 0.12 * mixed
+    change = identity + np.clip(_SINGLE_RATE * single, -0.3, 0.3) + _MIXED_RATE * mixed
     metric = identity if metric is None else metric
     change *= math.sqrt(features) / np.linalg.norm(metric @ change)
     atoms = classifier.embedding.but(metric=change).measured(classifier.atoms)
