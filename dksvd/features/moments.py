@@ -60,6 +60,12 @@ def _full_span(counts: Sum, rows: float) -> Range:
     return full.argmax(axis=1), full.shape[1] - 1 - full[:, ::-1].argmax(axis=1)
 
 
+def _within(counts: Sum, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Each column's rows from its first bin to its last."""
+    bins = np.arange(counts.values.shape[1])
+    return (counts.values * ((first[:, None] <= bins) & (bins <= last[:, None]))).sum(axis=1)
+
+
 def _ranges(values: np.ndarray, rows: float) -> Summing[Range]:
     present = ~np.isnan(values)
     powers = np.clip((np.frexp(values)[1] + _POWERS + 1) >> 1, 1, _POWERS)
@@ -69,6 +75,11 @@ def _ranges(values: np.ndarray, rows: float) -> Summing[Range]:
     # Where no bin stands out from the noise, the column is as good as empty.
     blank = counts.values.max(axis=1) <= 5 * counts.noise
     low, high = np.where(blank, 0, _LOWER_EDGES[first]), np.where(blank, 0, _UPPER_EDGES[last])
+    if 30 * counts.noise > rows:
+        # Bins that the noise hides may hold much of a column, and on either side of zero.
+        partial = _within(counts, first, last) < 0.8 * rows
+        reach = np.maximum(-low, high)
+        low, high = np.where(partial, -reach, low), np.where(partial, reach, high)
 
     narrow = np.flatnonzero((last - first <= 1) & (low * high > 0))
     for _ in range(_MOST_ZOOMS):
@@ -79,8 +90,7 @@ def _ranges(values: np.ndarray, rows: float) -> Summing[Range]:
         bins = np.clip(places, 0, _BINS - 1).astype(np.int32)
         counts = yield from _histograms(bins, present[:, narrow], _BINS, 0.3 / _MOST_ZOOMS)
         first, last = _full_span(counts, rows)
-        inside = (first[:, None] <= np.arange(_BINS)) & (np.arange(_BINS) <= last[:, None])
-        held = (counts.values * inside).sum(axis=1)
+        held = _within(counts, first, last)
         closer = held > np.maximum(0.6 * counts.values.sum(axis=1), 6.5 * counts.noise)
         low[narrow[closer]] = (start + (first - 1) * step)[closer]
         high[narrow[closer]] = (start + (last + 2) * step)[closer]
