@@ -118,8 +118,8 @@ class _Watch:
 
     def _coding(self) -> Coded:
         if self._coded is None:
-            sparsity = getattr(self._step, "keywords", {}).get("sparsity")
-            self._coded = Coded(self.rows(), self._job, self._state, sparsity)
+            thinning = getattr(self._step, "keywords", {}).get("thinning", 1)
+            self._coded = Coded(self.rows(), self._job, self._state, thinning)
         return self._coded
 
     def _history(self, sort: object, lines: int, width: int) -> History:
@@ -144,6 +144,7 @@ class _Watch:
         history = self._history(getattr(self._step, "func", self._step), count, width)
         sights += [*history.follow(atoms, sights), Sight(views.ATOMS, coded.atoms[atoms])]
         self.search.against_users(sights, atoms, coded)
+        self.search.along_axes(sights, atoms, coded)
 
     def _search_once(self, seen: Seen, atoms: np.ndarray) -> None:
         """The sums that are not made at each iteration."""

@@ -12,15 +12,17 @@ from scipy.sparse import csr_matrix
 
 from dksvd.audit.matching import Best, neighbours
 from dksvd.audit.rows import AllRows
-from dksvd.audit.views import Sight
+from dksvd.audit.views import AVERAGES, AXES, Sight
 from dksvd.job import Job
 from dksvd.sparse.dictionary import Dictionary, unit_rows
+from dksvd.sparse.threads import map_blocks
 from dksvd.training.state import State
 
 ROWS, RESIDUALS = "rows", "residuals"
 
 _RIVALS = 10_000  # in all groups together
 _LEAST_RESIDUAL = 1e-6  # squared; a smaller one is rounding, and has no direction
+_AXES = 4
 _SHORTLIST, _SHORTLIST_PAIRS = 16, 2**17
 
 
@@ -37,7 +39,7 @@ class _Group:
 class Coded:
     """All rows coded as the sites code theirs in one step."""
 
-    def __init__(self, rows: AllRows, job: Job, state: State, sparsity: int | None) -> None:
+    def __init__(self, rows: AllRows, job: Job, state: State, thinning: int) -> None:
         assert state.classifier is not None
         classifier = state.classifier
         dictionary, coded, width = classifier.dictionary, rows.embedded, classifier.embedding.width
@@ -45,7 +47,7 @@ class Coded:
             labels = rows.labels[:, None] == np.arange(len(classifier.sizes))
             coded = np.hstack([coded, np.float32(math.sqrt(job.gamma)) * labels])
             dictionary = Dictionary(stacked)
-        codes = dictionary.code(coded, sparsity or classifier.sparsity)
+        codes = dictionary.code(coded, math.ceil(classifier.sparsity / thinning))
         self.atoms, self.starts = unit_rows(dictionary.atoms[:, :width]), dictionary.starts
         self.groups: dict[int, _Group] = {}
         # Besides a class's own rows, those that it fits nearly best pull on its atoms.
@@ -67,6 +69,12 @@ class Coded:
             self.groups[int(group)] = _Group(members, own, residuals, users)
 
 
+def _leading_axes(vectors: np.ndarray) -> np.ndarray:
+    if len(vectors) > vectors.shape[1]:
+        return np.linalg.eigh(vectors.T @ vectors)[1][:, -_AXES:].T
+    return np.linalg.eigh(vectors @ vectors.T)[1][:, -_AXES:].T @ vectors
+
+
 class Search:
     """The best match so far for each row, by view and by target."""
 
@@ -76,13 +84,18 @@ class Search:
         self.vectors: Counter[str] = Counter()
         self._sites = sites
 
-    def against_all(self, sights: list[Sight], target: str, targets: np.ndarray) -> None:
-        """targets has a unit vector for each row."""
-        for sight, foreign in zip(sights, self._foreign(sights), strict=True):
+    def against_all(
+        self, sights: list[Sight], target: str, targets: np.ndarray, rows: np.ndarray | None = None
+    ) -> None:
+        """targets has a unit vector for each of these rows, or else for every row."""
+        of_sight = np.repeat(np.arange(len(sights)), [len(sight.vectors) for sight in sights])
+        nearest, distances = neighbours(unit_rows(np.vstack([s.vectors for s in sights])), targets)
+        matched = nearest[:, 0] if rows is None else rows[nearest[:, 0]]
+        news = self._foreign(sights)[of_sight, self._sites[matched]]
+        for place, sight in enumerate(sights):
             self.vectors[sight.view] += len(sight.vectors)
-            nearest, distances = neighbours(unit_rows(sight.vectors), targets)
-            news = foreign[self._sites[nearest[:, 0]]]
-            self.best[sight.view, target].note(nearest[news, 0], distances[news])
+            own = news & (of_sight == place)
+            self.best[sight.view, target].note(matched[own], distances[own])
 
     def against_users(self, sights: list[Sight], atoms: np.ndarray, coded: Coded) -> None:
         """Each vector is of one of these atoms, so it can only show a row that uses that atom."""
@@ -95,6 +108,18 @@ class Search:
             vectors = np.stack([unit_rows(sight.vectors[own]) for sight in sights], axis=1)
             for target, targets in (ROWS, group.rows), (RESIDUALS, group.residuals):
                 self._shortlist(sights, vectors, users, target, targets, group.members)
+
+    def along_axes(self, sights: list[Sight], atoms: np.ndarray, coded: Coded) -> None:
+        """A row pulls on several atoms of a group, and their leading axes gather its parts."""
+        groups = np.searchsorted(coded.starts, atoms, "right") - 1
+        for number in np.unique(groups):
+            group = coded.groups[number]
+            axes = [
+                Sight(AXES, _leading_axes(sight.vectors[groups == number]), sight.viewer)
+                for sight in sights
+                if sight.view == AVERAGES
+            ]
+            self.against_all(axes, RESIDUALS, group.residuals, group.members)
 
     def _foreign(self, sights: list[Sight]) -> np.ndarray:
         """(sights, sites): whether that site's rows would be news to the viewer."""
@@ -117,12 +142,14 @@ class Search:
         vectors is (atoms, sights, features).
         """
         foreign = self._foreign(sights).T[self._sites[members]]
-        cosines = np.array(
-            [
-                (np.abs(targets[using] @ versions.T) * foreign[using]).max(axis=0, initial=0)
-                for using, versions in zip(users, vectors, strict=True)
-            ]
-        )
+        cosines = np.empty(vectors.shape[:2], np.float32)
+
+        def work(part: slice) -> None:
+            for atom, using in enumerate(users[part], part.start):
+                near = np.abs(targets.take(using, axis=0) @ vectors[atom].T) * foreign[using]
+                cosines[atom] = near.max(axis=0, initial=0)
+
+        map_blocks(work, len(users), 16)
         count = max(_SHORTLIST, _SHORTLIST_PAIRS // len(targets))
         for view in dict.fromkeys(sight.view for sight in sights):
             own = np.flatnonzero([sight.view == view for sight in sights])

@@ -3,7 +3,7 @@
 Among a million vectors some single out a row by luck, and with few features the luck is large. The
 held-out rows measure it. Near zero the chance of a ratio under x is a power of x, as the volume of
 a small ball is of its radius. That law is fitted to the best held-out rows and carried on to the
-*bar*: the ratio that luck would give one of the training rows once in a thousand audits.
+*bar*: the ratio that, by this law, luck gives a training row once in a thousand audits.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from dksvd.audit.matching import Best
 from dksvd.records import Record
 
 FOUND_RATIO = 0.5
-"""A vector past the bar is a trace of the row. To read the row, it must also be this near."""
+"""The highest bar. Any sum leans towards the rows in it; to show one, it must be this near."""
 
 LEAST_HELD_OUT = 10
 _FALSE_ALARMS = 1e-3
@@ -33,14 +33,12 @@ class Finding(Record):
     view: str
     target: str
     found: int
-    traces: int
     training: Match  # the best
     held_out: Match
 
 
 class Verdict(Record):
     found: tuple[int, ...]  # training rows, numbered through all sites
-    traces: int  # further rows that are matched beyond luck, but too loosely to be read
     bars: dict[str, float]  # by target
     findings: tuple[Finding, ...]
 
@@ -68,31 +66,22 @@ def judge(best: Mapping[tuple[str, str], Best], held: np.ndarray) -> Verdict:
     bars = {}
     for target in targets:
         ratios = np.min([own.ratio for key, own in best.items() if key[1] == target], axis=0)
-        bars[target] = luck_bar(ratios[held], int((~held).sum()), _FALSE_ALARMS / len(targets))
+        luck = luck_bar(ratios[held], int((~held).sum()), _FALSE_ALARMS / len(targets))
+        bars[target] = min(luck, FOUND_RATIO)
 
-    findings = []
-    all_found, all_beyond = np.zeros((2, len(held)), bool)
-    for (view, target), own in best.items():
-        beyond = ~held & (own.ratio < bars[target])
-        found = beyond & (own.ratio <= FOUND_RATIO)
-        all_found |= found
-        all_beyond |= beyond
-        findings.append(
-            Finding(
-                view=view,
-                target=target,
-                found=int(found.sum()),
-                traces=int((beyond & ~found).sum()),
-                training=_best_of(own, ~held),
-                held_out=_best_of(own, held),
-            )
+    found = {key: ~held & (own.ratio < bars[key[1]]) for key, own in best.items()}
+    findings = [
+        Finding(
+            view=view,
+            target=target,
+            found=int(found[view, target].sum()),
+            training=_best_of(own, ~held),
+            held_out=_best_of(own, held),
         )
-    return Verdict(
-        found=tuple(np.flatnonzero(all_found).tolist()),
-        traces=int((all_beyond & ~all_found).sum()),
-        bars=bars,
-        findings=tuple(findings),
-    )
+        for (view, target), own in best.items()
+    ]
+    rows = np.flatnonzero(np.any([*found.values()], axis=0))
+    return Verdict(found=tuple(rows.tolist()), bars=bars, findings=tuple(findings))
 
 
 def _best_of(best: Best, among: np.ndarray) -> Match:

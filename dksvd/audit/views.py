@@ -15,9 +15,10 @@ MESSAGES = "messages"
 SUMS = "sums less own share"
 DIFFERENCES = "differences of sums"
 AVERAGES = "averages of sums"
+AXES = "axes of averages"
 ATOMS = "atoms during the run"
 MODEL = "the model's atoms"
-VIEWS = (MESSAGES, SUMS, DIFFERENCES, AVERAGES, ATOMS, MODEL)
+VIEWS = (MESSAGES, SUMS, DIFFERENCES, AVERAGES, AXES, ATOMS, MODEL)
 
 _MOST_AT_ONCE = 10  # messages and viewers of one sum; in a larger federation they take turns
 _FOLLOWED = 4  # viewers whose sums are also followed from step to step

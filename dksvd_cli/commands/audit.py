@@ -5,7 +5,7 @@ import numpy as np
 
 from coordinator.simulation import federate
 from dksvd.audit.run import Audit, audit
-from dksvd.audit.verdict import FOUND_RATIO, Match
+from dksvd.audit.verdict import Match
 from dksvd.audit.views import VIEWS
 from dksvd.data.table import SiteTables
 from dksvd.job import make_job
@@ -47,20 +47,17 @@ def _match(match: Match) -> str:
 def _search_lines(result: Audit) -> list[str]:
     findings = sorted(result.verdict.findings, key=lambda finding: VIEWS.index(finding.view))
     rows = [
-        [f.view, f.target, _match(f.training), _match(f.held_out), f"{f.found:,}", f"{f.traces:,}"]
-        for f in findings
+        [f.view, f.target, _match(f.training), _match(f.held_out), f"{f.found:,}"] for f in findings
     ]
     bars = ", ".join(f"{bar:.3g} for {target}" for target, bar in result.verdict.bars.items())
     return [
         f"Searched {sum(result.vectors.values()):,} vectors for {result.training_rows:,} training "
         f"rows, with {result.held_out_rows:,} held-out rows as the control.",
         "",
-        *table_lines(
-            [["view", "target", "best training", "best held-out", "found", "traces"], *rows]
-        ),
+        *table_lines([["view", "target", "best training", "best held-out", "found"], *rows]),
         "",
         "A match is the nearest row's distance over the fifth nearest's (with the cosine).",
-        f"Luck can reach {bars}. A lower match is a trace, and a find if {FOUND_RATIO} or less.",
+        f"A row is found if its match is under the bar: {bars}.",
     ]
 
 
@@ -71,11 +68,6 @@ def _verdict_lines(result: Audit, by_site: Mapping[str, int]) -> list[str]:
         f"(95% interval {test.interval[0]:.3f} to {test.interval[1]:.3f}; 0.5 is a guess)."
         for test in result.membership
     ]
-    if verdict.traces:
-        lines.append(
-            f"Traces of {verdict.traces:,} rows: a site that already has such a row could tell "
-            "that it took part. --epsilon limits this."
-        )
     if verdict.blind:
         lines.append(
             f"The search for {' and '.join(verdict.blind)} proves nothing: with so few features or "
