@@ -40,12 +40,14 @@ CASES = {
     "mnist256": Case("mnist256", pixels=True),
     "mnist256-shards": Case("mnist256", pixels=True, scheme="shards"),
     "mnist256-private": Case("mnist256", pixels=True, settings={"epsilon": 3}),
+    "mnist256-ksvd": Case("mnist256", pixels=True, settings={"method": "ksvd"}),
     "paper": Case(
         "paper",
         pixels=True,
         settings={"method": "dksvd", "atoms": 500, "sparsity": 10, "warmup": 10, "iterations": 50},
     ),
     "mnist": Case("mnist", pixels=True),
+    "mnist-private": Case("mnist", pixels=True, settings={"epsilon": 3}),
     "fashion": Case("fashion", pixels=True),
 }
 
