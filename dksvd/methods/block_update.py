@@ -14,7 +14,7 @@ from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, clip_factors, whol
 from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
 from dksvd.training.stage import Summing
 
-_STEP = 0.7
+USUAL_STRIDE = 0.7
 _ROW_BOUND = 0.5  # ‖x‖·‖r‖ is at most this for a unit row coded by orthogonal atoms
 _ENERGY_SCALE = 0.25
 USAGE_SHARE = 0.1
@@ -26,6 +26,7 @@ class Batch:
 
     rows: float  # expected in the whole federation
     passes: float  # times that the stage sums each row
+    stride: float = USUAL_STRIDE  # how much of its power step an atom takes
 
     @property
     def most(self) -> float:
@@ -79,7 +80,7 @@ def block_update(
     # Fixed gossip rounds leave the sites' atoms apart. Sending them along draws them together.
     drift = atoms if job.gossip_rounds or job.first_classifier == "local" else None
     if drift is not None:
-        pull += energy / _STEP * drift
+        pull += energy / batch.stride * drift
 
     values = np.hstack([pull, _ENERGY_SCALE * energy])[usage.supported]
     blur = _ROW_BOUND / math.sqrt(values.shape[1]) * whole_run(batch.passes)
@@ -91,7 +92,7 @@ def block_update(
         # An atom whose rows weigh little against the noise moves little.
         damping = 2 * total.noise * math.sqrt(atoms.shape[1]) + 1e-6
         weighed = np.maximum(total.values[:, -1:], 0) / _ENERGY_SCALE + damping
-        moved = atoms[usage.supported] + moved * (_STEP / weighed)
+        moved = atoms[usage.supported] + moved * (batch.stride / weighed)
     updated[usage.supported] = unit_rows(moved)
     return _revive(updated, dictionary.starts, usage.supported, random), usage.loss
 

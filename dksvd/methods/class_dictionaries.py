@@ -13,7 +13,7 @@ from dksvd.features.census import least_class
 from dksvd.features.embedding import Embedding, likely_scaling, make_embedding
 from dksvd.job import Job
 from dksvd.limits import MOST_ATOMS, MOST_VALUES
-from dksvd.methods.block_update import Batch, block_update, near
+from dksvd.methods.block_update import USUAL_STRIDE, Batch, block_update, near
 from dksvd.methods.per_atom import per_atom_update
 from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.releases import Kind, Release
@@ -31,6 +31,7 @@ class Shape:
     sizes: np.ndarray  # atoms for each class
     sparsity: int
     code_penalty: float = 0.0
+    order_recursive: bool = False
 
 
 def share_atoms(job: Job, state: State, each: int | np.ndarray) -> np.ndarray:
@@ -119,6 +120,7 @@ def first_atoms(site: Site, state: State, shape: Shape) -> Summing[Classifier]:
         sizes=sizes,
         sparsity=shape.sparsity,
         code_penalty=shape.code_penalty,
+        order_recursive=shape.order_recursive,
     )
 
 
@@ -130,7 +132,14 @@ def start_stage(shape: Callable[[Job, State], Shape] = usual_shape) -> Stage:
     return Stage("first atoms", start, budget=0.03)
 
 
-def iterate(site: Site, state: State, repeats: int, rows: float, thinning: int) -> Summing[State]:
+def iterate(
+    site: Site,
+    state: State,
+    repeats: int,
+    rows: float,
+    thinning: float,
+    stride: float = USUAL_STRIDE,
+) -> Summing[State]:
     """Code each row with its own class's atoms (eq. 13), then update them."""
     assert state.classifier is not None and state.census is not None
     classifier, job = state.classifier, site.job
@@ -139,7 +148,7 @@ def iterate(site: Site, state: State, repeats: int, rows: float, thinning: int) 
     embedded = batch.embedded(classifier.embedding)
     sparsity = math.ceil(classifier.sparsity / thinning)
     codes = classifier.dictionary.code_own(embedded, batch.labels, sparsity)
-    size = Batch(rates @ state.census.counts, repeats * rates.max())
+    size = Batch(rates @ state.census.counts, repeats * rates.max(), stride)
     atoms, loss = yield from SCHEDULES[job.schedule](
         job, classifier.dictionary, embedded, codes, size, shared_random(job, state)
     )

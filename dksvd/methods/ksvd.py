@@ -3,10 +3,14 @@
 Without labels all rows are one class, and this is plain federated dictionary learning.
 """
 
+from dataclasses import replace
+from functools import partial
+
 from dksvd.job import Job
 from dksvd.methods.calibration import calibration_stage
-from dksvd.methods.class_dictionaries import ksvd_stage, start_stage
-from dksvd.training.stage import Stage
+from dksvd.methods.class_dictionaries import Shape, iterate, ksvd_stage, start_stage, usual_shape
+from dksvd.training.site import Site
+from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
 Memory = None
@@ -14,7 +18,29 @@ Memory = None
 
 def stages(job: Job, state: State) -> list[Stage]:
     repeats = (job.warmup or 0) + (30 if job.iterations is None else job.iterations)
-    learning = [start_stage(), ksvd_stage(job, state, repeats)]
-    # --validation-share 0 asks for the paper's rule alone, with no regard to the classes' sizes.
-    prior = 0.0 if job.validation_share == 0 else 0.5
-    return [*learning, calibration_stage(prior)] if state.encoding.classes else learning
+    learning = ksvd_stage(job, state, repeats)
+    if state.encoding.classes:
+        # --validation-share 0 asks for the paper's rule alone, with no regard to the classes' sizes.
+        prior = 0.0 if job.validation_share == 0 else 0.5
+        return [start_stage(), learning, calibration_stage(prior)]
+    if job.schedule == "per-atom":
+        return [start_stage(), learning]
+    return [start_stage(_close_fitting), replace(learning, step=partial(_anneal, repeats=repeats))]
+
+
+def _close_fitting(job: Job, state: State) -> Shape:
+    return replace(usual_shape(job, state), order_recursive=True)
+
+
+def _anneal(site: Site, state: State, repeats: int) -> Summing[State]:
+    """For the least residual soon: sparsity and batches grow, and the stride starts long.
+
+    Sparsity 1 spreads the atoms over the rows. Each atom's own coefficients hold it back, so it
+    gains from overshooting its power step until the run settles.
+    """
+    assert state.classifier is not None
+    done = (state.iteration + 1) / repeats
+    rows = max(2048, 16 * len(state.classifier.atoms) * 8 ** (done - 0.8))
+    if site.job.protected:
+        rows *= 16 if site.job.epsilon else 2  # more rows, against the same noise
+    return iterate(site, state, repeats, rows, max(1, 1 / (3 * done)), stride=1.8 - 1.1 * done)
