@@ -121,7 +121,9 @@ class Conductor:
             if self.journal.step and not reply.states:
                 raise DksvdError(f"{site} no longer has this run: start a new one")
         offers = {site: offer_from_wire(reply.offer) for site, reply in joined.items()}
-        columns, plan = agree(offers, self.journal.job), self._plan()
+        # A column to be ignored may have left with its site.
+        job = self.journal.job.but(ignore=()) if self.journal.record.dropped else self.journal.job
+        columns, plan = agree(offers, job), self._plan()
         self._safe_step = max(set.intersection(*({0, *j.checkpoints} for j in joined.values())))
         start = pb.Start(
             columns_json=columns.model_dump_json(),

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from coordinator.topology import build_graph, make_plan
-from dksvd.data.table import SiteTables, as_table
+from dksvd.data.table import SiteTables
+from dksvd.files.frames import as_table
 from dksvd.job import Job, make_job
 from dksvd.model import Model, make_model
 from dksvd.run_record import RunRecord

@@ -46,7 +46,7 @@ def train(
             outcome = conductor.run()
         except DksvdError as error:
             if conductor.journal.step > 2:  # earlier, the cause is in the job or the data
-                raise DksvdError(f"{error}. Once that is mended, go on with --resume") from None
+                raise DksvdError(f"{error}. The run is kept for --resume") from None
             raise
         if out and outcome.model:
             outcome.model.save(out)

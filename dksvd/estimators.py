@@ -16,8 +16,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from dksvd.classifier import softmax
-from dksvd.data.table import ARRAY_LABEL, Table, Texts, as_table, name_key, value_key
+from dksvd.data.table import ARRAY_LABEL, Table, Texts, name_key, value_key
 from dksvd.errors import DksvdError
+from dksvd.files.frames import as_table
 from dksvd.job import make_job
 from dksvd.sparse.coding import sparse_code
 from dksvd.training.local import fit

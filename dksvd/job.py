@@ -46,7 +46,7 @@ def _edges(given: Any) -> Any:
 # A file or a Python caller gives lists and tables; a command line gives their text forms.
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Renames = Annotated[dict[Name, Name], BeforeValidator(_paired)]
-Weights = Annotated[Literal["balanced"] | dict[Name, PositiveFloat], BeforeValidator(_paired)]
+Weights = Annotated[dict[Name, PositiveFloat] | Literal["balanced"], BeforeValidator(_paired)]
 Matrix = Annotated[tuple[tuple[float, ...], ...], BeforeValidator(_rows)]
 Topology = Annotated[str, BeforeValidator(_edges)]
 
@@ -138,6 +138,14 @@ class Job(Record):
             ),
             "--first-classifier local puts a site's own rows in its atoms, so it needs "
             "--protection none": self.first_classifier == "local" and self.protected,
+            "--test-share and --validation-share together leave too few rows to train on": (
+                self.test_share or 0
+            )
+            + (self.validation_share or 0)
+            > 0.7,
+            "a class needs a name: see --classes and --label-map": not all(
+                map(str.strip, [*self.classes, *self.label_map.values()])
+            ),
             "--epsilon needs --consensus exact": bool(self.epsilon and gossip),
             "--epsilon cannot go with --protection none": bool(self.epsilon and not self.protected),
         }

@@ -12,9 +12,10 @@ class Evaluation(Record):
     error: float
     accuracy: float
     accuracy_interval: tuple[float, float]  # 95%, Wilson's, widened for any noise
-    balanced_accuracy: float
+    balanced_accuracy: float | None  # None if noise hides a class, as it would flatter the rest
     recall: dict[str, float | None]  # None for a class with too few test rows
     auroc: float | None  # two classes only
+    auroc_interval: tuple[float, float] | None  # 95%, DeLong's, widened for any noise
     confusion: tuple[tuple[int, ...], ...]  # a row for each true class
     noise: float  # standard deviation of the noise in each count
 
@@ -35,6 +36,10 @@ class Tally:
     def _tables(self) -> list[np.ndarray]:
         parts = np.split(self.counts, np.cumsum([math.prod(s) for s in self._shapes])[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def add_unknown(self, rows: int) -> None:
+        """Rows of a class that the model lacks are errors, of no class."""
+        self._tables()[0][0, 0] += rows
 
     def add(self, labels: np.ndarray, logits: np.ndarray) -> None:
         overall, by_class, confusion, ranks = self._tables()
@@ -61,14 +66,17 @@ class Tally:
         known = [value for value in recall.values() if value is not None]
         # With many classes most cells are empty, and their noise would swamp the real errors.
         least = noise * max(0, math.log(len(self.classes) / 2))
+        hidden = not known or (noise and len(known) < len(recall))
+        auroc = _auroc(ranks, noise) if ranks.size and len(known) == 2 else (None, None)
         return Evaluation(
             rows=round(rows),
             error=wrong / rows,
             accuracy=accuracy,
             accuracy_interval=_interval(accuracy, rows, noise),
-            balanced_accuracy=float(np.mean(known)) if known else accuracy,
+            balanced_accuracy=None if hidden else float(np.mean(known)),
             recall=recall,
-            auroc=_auroc(ranks) if ranks.size and len(known) == 2 else None,
+            auroc=auroc[0],
+            auroc_interval=auroc[1],
             confusion=np.where(confusion > least, np.rint(confusion), 0).astype(int).tolist(),
             noise=noise,
         )
@@ -82,8 +90,11 @@ def _interval(accuracy: float, rows: float, noise: float, z: float = 1.96) -> tu
     return max(0.0, middle - reach), min(1.0, middle + reach)
 
 
-def _auroc(ranks: np.ndarray) -> float:
+def _auroc(ranks: np.ndarray, noise: float) -> tuple[float, tuple[float, float]]:
     """The chance that a row of the second class outranks one of the first; a tie counts half."""
-    first, second = ranks
-    pairs = max(first.sum() * second.sum(), 1)
-    return float(np.clip(second @ (first.cumsum() - first / 2) / pairs, 0, 1))
+    rows = np.maximum(ranks.sum(axis=1, keepdims=True), 1)
+    below = (ranks.cumsum(axis=1) - ranks / 2) / rows
+    area = float(np.clip(ranks[1] @ below[0] / rows[1, 0], 0, 1))
+    sway = (np.stack([1 - below[1], below[0]]) - area) / rows  # of the area, by one more row there
+    reach = 1.96 * math.sqrt((sway**2 * (np.maximum(ranks, 0) + noise**2)).sum())
+    return area, (max(0.0, area - reach), min(1.0, area + reach))

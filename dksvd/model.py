@@ -1,6 +1,7 @@
 """The model file: all that prediction needs, and the record of how it was made."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,13 @@ import numpy as np
 from pydantic import model_validator
 
 from dksvd.classifier import Classifier, softmax
-from dksvd.data.columns import find_column, numbered_columns
+from dksvd.data.alignment import align
+from dksvd.data.columns import find_column
 from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
-from dksvd.data.table import Table, as_table, is_number, name_key, value_key
+from dksvd.data.table import Table, is_number, name_key, value_key
 from dksvd.errors import DksvdError
 from dksvd.features.patches import PatchFeatures
+from dksvd.files.frames import as_table
 from dksvd.job import Job
 from dksvd.metrics import Evaluation, Tally
 from dksvd.records import Record
@@ -51,13 +54,13 @@ class Model(Stored):
 
     @property
     def classes(self) -> np.ndarray:
-        """The classes in the order of predict_proba: integers if all are, or else text."""
-        names = np.array(self.encoding.classes)
-        try:
-            numbers = names.astype(np.int64)
-        except (ValueError, OverflowError):
-            return names
-        return numbers if (numbers.astype(str) == names).all() else names
+        """The classes in the order of predict_proba: numbers or truth values, if all are such."""
+        names = self.encoding.classes
+        if set(names) == {"False", "True"}:
+            return np.array(names) == "True"
+        if all(is_number(name) and name == value_key(name) for name in names):
+            return np.array([float(name) if "." in name else int(name) for name in names])
+        return np.array(names)
 
     @property
     def fingerprint(self) -> str:
@@ -99,7 +102,8 @@ class Model(Stored):
 
     def with_missing_codes(self, entries: Sequence[str], table: Table) -> Self:
         """Carry the --missing codes that a table was read with, so that prediction knows them."""
-        own = {name_key(name): name for name in self.encoding.columns.numbers}
+        columns = self.encoding.columns
+        own = {name_key(name): name for name in (*columns.numbers, columns.label or "")}
         missing = dict(self.missing)
         for column, _, code in (entry.rpartition("=") for entry in entries):
             name = own.get(name_key(find_column(table, column) or "")) if column else ""
@@ -113,31 +117,31 @@ class Model(Stored):
         The latter count as errors.
         """
         table = self.aligned(table)
-        wanted = label or table.label or self.encoding.columns.label or ""
+        own = table.label if table.label in table.texts else None
+        wanted = label or own or self.encoding.columns.label or ""
         if (column := find_column(table, wanted, by_position=label is not None)) is None:
             raise DksvdError(f"{table.source} has no label column {wanted!r}: name it with --label")
-        labels, logits = self.encoding.labels(table, column), self.logits(table)
+        codes = [
+            *self.missing.get("", ()),
+            *self.missing.get(self.encoding.columns.label or "", ()),
+        ]
+        labels, logits = self.encoding.labels(table, column, codes), self.logits(table)
         tally, unknown = Tally(self.encoding.classes, 2**16), int((labels == UNKNOWN).sum())
         tally.add(labels[labels >= 0], logits[labels >= 0])
-        tally.counts[0] += unknown
+        tally.add_unknown(unknown)
         if (labels < 0).all() or (evaluation := tally.evaluation()) is None:
             raise DksvdError(f"no label in {table.source} is one of the model's classes")
         return evaluation, int((labels == MISSING).sum()), unknown
 
+    def unseen(self, table: Table) -> Counter[str]:
+        """For each text column, the rows whose value is none of its categories."""
+        places = EncodedTable(self.aligned(table), self.encoding).places
+        columns = zip(self.encoding.columns.texts, self.encoding.categories, places, strict=True)
+        return +Counter({name: int((at == UNKNOWN).sum()) for name, known, at in columns if known})
+
     def aligned(self, x: Any) -> Table:
-        """x as a table, with the model's names for columns that have none."""
-        columns = self.encoding.columns
         table = x if isinstance(x, Table) else as_table(x, None, allow_empty=True)
-        count = numbered_columns(table)
-        if count in (0, columns.numbered):
-            return table
-        names = [str(n) for n in range(1, columns.numbered + 1) if str(n) != columns.label]
-        if table.label and not columns.texts and count != len(names):
-            names = list(columns.numbers)  # an array can only be in the model's own order
-        if count != len(names):
-            needs = f"{len(names)}, without the label" if names else "them named"
-            raise DksvdError(f"{table.source} has {count} unnamed columns; the model needs {needs}")
-        return table.renamed({str(place): name for place, name in enumerate(names, 1)})
+        return align(table, self.encoding)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

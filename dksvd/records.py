@@ -44,7 +44,7 @@ class Record(BaseModel):
 def explain(error: ValidationError) -> str:
     """The first fault, on one line."""
     fault = error.errors()[0]
-    place = ".".join(str(part) for part in fault["loc"])
+    place = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
     cause = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
         cause = "there is no such setting"

@@ -2,18 +2,21 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from dksvd.data.reading import Reading
-from dksvd.data.table import is_number
+from dksvd.data.table import SiteTables, is_number
 from dksvd.errors import DksvdError
+from dksvd.files.reading import Reading
 from dksvd.job import Job
 from dksvd.records import explain
 from dksvd.settings_files import read_toml
+
+if TYPE_CHECKING:
+    from dksvd.model import Model
 
 _JOINED = {"ignore", "categorical", "classes", "label_map", "class_weight"}  # may be repeated
 
@@ -48,9 +51,10 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
 def job_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Only what the user set. The command line wins over the file."""
     written = read_toml(args.job) if args.job else {}
-    return {key.lower().replace("-", "_"): value for key, value in written.items()} | _given(
-        args, Job
-    )
+    settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
+    if unknown := settings.keys() - Job.model_fields.keys():
+        raise DksvdError(f"{args.job}: {min(unknown)} is not one of a job's settings")
+    return settings | _given(args, Job)
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +68,13 @@ def reading_of(args: argparse.Namespace, **changes: Any) -> Reading:
         raise DksvdError(explain(error)) from None
 
 
+def read_site(path: Path, test: Path | None, reading: Reading) -> SiteTables:
+    from dksvd.files.tables import read_own_test, read_table
+
+    table = read_table(path, reading)
+    return table, read_table(test, reading, "test") if test else read_own_test(path, reading)
+
+
 def require_writable(out: Path, inputs: Iterable[Path] = ()) -> None:
     """Before the work, not after it."""
     folder = out.resolve().parent
@@ -75,11 +86,12 @@ def require_writable(out: Path, inputs: Iterable[Path] = ()) -> None:
         raise DksvdError(f"--out {out} is also an input, which it would replace")
 
 
-def reading_for(model_codes: Mapping[str, Iterable[str]], args: argparse.Namespace) -> Reading:
+def reading_for(model: "Model", args: argparse.Namespace) -> Reading:
     """The reader must know a model's missing-value words; the model sees to the numbers."""
     words = [
         f"{column}={code}" if column else code
-        for column, codes in model_codes.items()
+        for column, codes in model.missing.items()
+        if column != model.encoding.columns.label
         for code in codes
         if not is_number(code)
     ]

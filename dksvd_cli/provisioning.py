@@ -1,12 +1,21 @@
 """Folders for members: the library's keys and certificates, with the daemon's policy."""
 
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 
 from dksvd.errors import DksvdError
 from dksvd.membership.enrolment import Authority, Request, make_request
 from dksvd.membership.folder import CA_KEY, ROSTER, TLS_CERTIFICATE
-from dksvd.membership.roster import AUTHORITY, COORDINATOR, NO_KEY, check_address, check_name
+from dksvd.membership.roster import (
+    AUTHORITY,
+    COORDINATOR,
+    NO_KEY,
+    Roster,
+    check_address,
+    check_name,
+)
+from dksvd.settings_files import read_settings
 from site_server.policy import POLICY, Policy
 
 
@@ -40,11 +49,14 @@ def provision(out: Path, addresses: Mapping[str, str]) -> list[str]:
         if name not in roster.members:
             authority.sign(prepare(out / name, name, address), out / name)
             new.append(name)
-    before = roster = authority.roster()
-    for name, address in addresses.items():
-        roster = roster.including(roster.members[name].but(address=address))
-    if new or roster != before:
-        for name in AUTHORITY, COORDINATOR, *roster.members:
-            if (out / name / ROSTER).exists():
-                roster.save(out / name / ROSTER)
+    members = authority.roster().members
+    changed = [
+        members[name].but(address=address)
+        for name, address in addresses.items()
+        if name in new or members[name].address != address
+    ]
+    # Only these entries are written, so an owner's own edits to a roster stay.
+    for name in (AUTHORITY, COORDINATOR, *members) if changed else ():
+        if (path := out / name / ROSTER).exists():
+            reduce(Roster.including, changed, read_settings(path, Roster)).save(path)
     return new

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from dksvd.data.columns import column_texts, label_column
-from dksvd.data.files import read_own_test, read_table
 from dksvd.data.partition import PARTITIONS, partition
 from dksvd.data.table import SiteTables, Table
 from dksvd.errors import DksvdError
 from dksvd.job import Job
 from dksvd.limits import MOST_SITES
 from dksvd.membership.roster import AUTHORITY, COORDINATOR
-from dksvd_cli.options import add_job_options, add_reading_options, reading_of
+from dksvd_cli.options import add_job_options, add_reading_options, read_site, reading_of
 
 DEFAULT_SITES = 3
 
@@ -38,7 +37,7 @@ def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
     for name, path in zip(_site_names(args.files), args.files, strict=True):
         own = [code for files, code in _codes(args) if not files or path in files]
         reading = reading_of(args, missing=own)
-        sites[name] = read_table(path, reading), read_own_test(path, reading)
+        sites[name] = read_site(path, None, reading)
     if len(sites) > 1:
         return sites
     return divide(*sites.popitem()[1], job, count, args.partition or "iid")

@@ -12,12 +12,16 @@ _MOST_CLASSES_SHOWN = 12
 
 def evaluation_lines(figures: Evaluation) -> list[str]:
     low, high = figures.accuracy_interval
-    auroc = "" if figures.auroc is None else f", AUROC {figures.auroc:.3f}"
+    balanced, auroc = "unknown, as a class has too few test rows", ""
+    if figures.balanced_accuracy is not None:
+        balanced = f"{figures.balanced_accuracy:.2%}"
+    if figures.auroc is not None and figures.auroc_interval:
+        auroc = ", AUROC {:.3f} ({:.2f} to {:.2f})".format(figures.auroc, *figures.auroc_interval)
     noise = f" Each count carries noise of ±{figures.noise:.1f}." if figures.noise else ""
     lines = [
         f"On {figures.rows:,} test rows: error {figures.error:.2%}, "
         f"accuracy {figures.accuracy:.2%} (95% interval {low:.1%} to {high:.1%}), "
-        f"balanced accuracy {figures.balanced_accuracy:.2%}{auroc}.{noise}"
+        f"balanced accuracy {balanced}{auroc}.{noise}"
     ]
     recalls = {name: "-" if r is None else f"{r:.1%}" for name, r in figures.recall.items()}
     if len(recalls) > _MOST_CLASSES_SHOWN:
@@ -25,6 +29,13 @@ def evaluation_lines(figures: Evaluation) -> list[str]:
         return [*lines, f"Recall: {each}.", "The confusion matrix is in --json and the report."]
     rows = [[*pair, *row] for pair, row in zip(recalls.items(), figures.confusion, strict=True)]
     return [*lines, "", *table_lines([["class", "recall", *(f"as {c}" for c in recalls)], *rows])]
+
+
+def unseen_lines(unseen: Mapping[str, int]) -> list[str]:
+    return [
+        f"{rows:,} rows have a value in {column!r} that is new to the model, so counts as missing."
+        for column, rows in unseen.items()
+    ]
 
 
 def show_training(

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from pydantic import ValidationError
+
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.records import Record
@@ -48,7 +50,10 @@ class Approvals:
         return sorted(self._folder.glob("*.pending"), key=lambda path: path.stat().st_mtime)
 
     def pending(self) -> list[Proposal]:
-        return [Proposal.model_validate_json(path.read_bytes()) for path in self._pending_files()]
+        try:
+            return [Proposal.model_validate_json(p.read_bytes()) for p in self._pending_files()]
+        except ValidationError:
+            raise DksvdError(f"a .pending file in {self._folder} is damaged: delete them") from None
 
     def approve(self, code: str) -> None:
         if code not in [path.stem for path in self._pending_files()]:
@@ -75,7 +80,10 @@ class Budget(Record):
     @staticmethod
     def load(site_folder: Path) -> "Budget":
         path = site_folder / "budget.json"
-        return Budget.model_validate_json(path.read_bytes()) if path.exists() else Budget()
+        try:
+            return Budget.model_validate_json(path.read_bytes()) if path.exists() else Budget()
+        except ValidationError as error:
+            raise Refusal("its budget.json is damaged, and its owner must restore it") from error
 
     def require(self, job: Job, policy: Policy) -> None:
         if policy.budget_epsilon is None:

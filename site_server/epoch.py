@@ -69,8 +69,8 @@ class Epoch:
 
     def serve(self, join: pb.Join, commands: Iterator[pb.Command]) -> Iterator[pb.Report]:
         admission, nonce = self.host.admit(join), secrets.token_bytes(16)
-        self.run, proposal = admission.run, admission.proposal
-        self.host.audit.record("admitted", run=self.run, **proposal.model_dump(mode="json"))
+        self.run = admission.run
+        self.host.audit.record("admitted", run=self.run)
         self._phase = ""
         yield pb.Report(joined=joined(admission, nonce))
         for command in commands:
@@ -118,7 +118,7 @@ class Epoch:
         job, secret = proposal.job, bytes.fromhex(store.enlistment.secret)
         record = partial(store.record_release, plan.sites)
         summer = Summer(name, plan, job, secret, masks if job.protected else None, record)
-        site = Site(job, admission.table, host.test_table, len(plan.sites), self.tell_owner)
+        site = Site(job, admission.table, admission.test_table, len(plan.sites), self.tell_owner)
         trainer = Trainer(site, summer, store.restore(start.step))
         while trainer.state.step < start.skip_to and not trainer.finished:
             trainer.skip()
@@ -185,6 +185,7 @@ class Epoch:
         job, state = trainer.site.job, trainer.state
         features = len(state.moments.mean) if state.moments else state.encoding.width
         atoms = len(state.classifier.atoms) if state.classifier else job.atoms
+        admission.policy.admit_length(sum(s.repeats for s in trainer.stages if s.repeats > 1))
         admission.policy.admit_size(job, features, max(1, len(state.encoding.classes)), atoms)
 
     def _exchange(self, exchanges: Exchanges[None]) -> None:

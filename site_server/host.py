@@ -8,12 +8,12 @@ from functools import cached_property
 import numpy as np
 from pydantic import ValidationError
 
-from dksvd.data.columns import Offer, make_offer
-from dksvd.data.table import Table, name_key
+from dksvd.data.columns import Offer, make_offer, numbered_columns, usable_rows
+from dksvd.data.table import Table
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.membership.folder import MASK_KEY, Folder, read_key
-from dksvd.membership.roster import Roster
+from dksvd.membership.roster import COORDINATOR, Roster
 from dksvd.records import explain
 from dksvd.settings_files import read_settings
 from dksvd.wire.channels import PROTOCOL
@@ -33,6 +33,7 @@ class Admission:
     policy: Policy
     roster: Roster
     table: Table  # only the columns on offer
+    test_table: Table | None
     offer: Offer
     store: RunStore | None  # if the run has started here before
 
@@ -68,17 +69,17 @@ class Host:
     def admit(self, join: pb.Join) -> Admission:
         """Raises a Refusal, or says what the site would bring. Nothing is spent yet."""
         proposal = _read_proposal(join)
+        self.audit.record("asked", by=COORDINATOR, run=join.run, **proposal.model_dump(mode="json"))
         job, sites = proposal.job, proposal.sites
         try:
             policy, roster = self.policy(), self.folder.roster()
         except DksvdError as error:
             raise Refusal(f"its {POLICY} or roster has a fault, which its log names") from error
         self._require_members(roster, sites)
-        policy.admit(job, len(sites), len(self.table), proposal.model_copy_wanted)
         table = policy.offered(self.table)
-        offer = make_offer(table, job)
-        if self.test_table is not None:
-            require_same_columns(table, policy.offered(self.test_table), job)
+        test_table = None if self.test_table is None else policy.offered(self.test_table)
+        offer = make_offer(table, job, test_table).but(numbered=numbered_columns(self.table))
+        policy.admit(job, len(sites), usable_rows(table, job), proposal.model_copy_wanted)
         policy.admit_size(job, len(offer.columns), max(2, len(job.classes)), job.atoms)
 
         self.store = self.store or RunStore.open(self.folder.path)
@@ -89,7 +90,7 @@ class Host:
             Budget.load(self.folder.path).require(job, policy)
             if policy.approve_jobs:
                 Approvals(self.folder.path).require(proposal)
-        return Admission(join.run, proposal, policy, roster, table, offer, store)
+        return Admission(join.run, proposal, policy, roster, table, test_table, offer, store)
 
     def _require_members(self, roster: Roster, sites: tuple[str, ...]) -> None:
         members, name = roster.members, self.folder.name
@@ -109,13 +110,6 @@ class Host:
             raise Refusal("the run began with another job or other sites: start a new run")
         if store.enlistment.data != self.data_hash:
             raise Refusal("its data has changed since the run began: restore it, or start anew")
-
-
-def require_same_columns(table: Table, test_table: Table, job: Job) -> None:
-    """Or a wrong test file would show only at the last step."""
-    own, tested = (make_offer(given, job) for given in (table, test_table))
-    if not set(map(name_key, own.columns)) <= set(map(name_key, tested.columns)):
-        raise Refusal("its test file lacks columns that its training file has")
 
 
 def _read_proposal(join: pb.Join) -> Proposal:

@@ -15,6 +15,7 @@ from dksvd.limits import MOST_ATOMS
 from dksvd.records import Record
 
 POLICY = "policy.toml"
+_MOST_DEFAULT_ITERATIONS = 250
 
 
 class Policy(Record):
@@ -22,7 +23,9 @@ class Policy(Record):
     least_sites: int = Field(
         3, ge=1, description="With two sites, each can work out the other's blurred contribution."
     )
-    least_rows: int = Field(10, ge=1, description="Take no part with fewer rows than this.")
+    least_rows: int = Field(
+        10, ge=1, description="Take no part with fewer labelled rows than this."
+    )
     least_protection: Literal["none", "default", "epsilon"] = Field(
         "default", description='"none", "default" or "epsilon".'
     )
@@ -54,11 +57,15 @@ class Policy(Record):
 
     def admit(self, job: Job, sites: int, rows: int, model_copy: bool) -> None:
         needs_epsilon = self.least_protection == "epsilon" or self.budget_epsilon is not None
-        iterations = (job.iterations or 0) + (job.warmup or 0)
+        self.admit_length((job.iterations or 0) + (job.warmup or 0))
+        # A size chosen from the data could be refused only once the budget had been spent.
+        capped = self.most_atoms < MOST_ATOMS or self.most_iterations < _MOST_DEFAULT_ITERATIONS
+        unsized = None in (job.atoms, job.iterations, job.warmup)
         objections = {
             f"needs {self.least_sites} sites and the job has {sites}; to opt in, its owner sets "
             f"least_sites = {sites} in {POLICY}": sites < self.least_sites,
-            f"needs least_rows = {self.least_rows}, and the site has fewer": rows < self.least_rows,
+            f"needs least_rows = {self.least_rows}, and fewer of its rows have "
+            "a class of this job": rows < self.least_rows,
             "needs differential privacy: add --epsilon": needs_epsilon and not job.epsilon,
             "forbids --protection none; to allow it, its owner sets least_protection = "
             f'"none" in {POLICY}': self.least_protection != "none" and not job.protected,
@@ -67,12 +74,20 @@ class Policy(Record):
             and not self.share_model,
             "forbids --allow-dropouts; to agree, its owner sets allow_dropouts = true in "
             f"{POLICY}": job.allow_dropouts and not self.allow_dropouts,
-            f"allows {self.most_iterations:,} iterations at most": iterations
-            > self.most_iterations,
+            "limits size, so --epsilon needs --atoms, --warmup and --iterations": bool(
+                job.epsilon and capped and unsized
+            ),
         }
         for objection, raised in objections.items():
             if raised:
                 raise Refusal(f"its policy {objection}")
+
+    def admit_length(self, iterations: int) -> None:
+        if iterations > self.most_iterations:
+            raise Refusal(
+                f"its policy allows {self.most_iterations:,} iterations at most: "
+                "set --warmup and --iterations"
+            )
 
     def admit_size(self, job: Job, features: int, classes: int, atoms: int | None) -> None:
         """Called before the first step, and again as the sums tell more of the job's size."""

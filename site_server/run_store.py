@@ -51,7 +51,7 @@ class RunStore:
         path = site_folder / "run" / "enlistment"
         try:
             return RunStore(site_folder, Enlistment.load(path)) if path.exists() else None
-        except DksvdError:
+        except ValueError:
             return None  # that run cannot be resumed, which must not bar a new one
 
     @staticmethod
@@ -72,7 +72,8 @@ class RunStore:
 
     def checkpoints(self) -> list[int]:
         """Step 0 needs no file."""
-        return sorted({0, *(int(path.stem) for path in self.folder.glob("[0-9]*.checkpoint"))})
+        names = [path.stem for path in self.folder.glob("*.checkpoint")]
+        return sorted({0, *(int(name) for name in names if name.isdecimal())})
 
     def states(self) -> list[int]:
         return sorted({*self.checkpoints(), *self._recent})

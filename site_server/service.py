@@ -79,7 +79,7 @@ class SiteService(SiteServicer):
         self._caller(context, "Check", COORDINATOR)
         unreachable = {}
         try:
-            self.host.audit.record("checked", job=join.job_json[:4096], sites=join.sites[:1000])
+            self.host.audit.record("checked", run=join.run[:64])
             members = self.host.folder.roster().members
             peers = [members[name] for name in members.keys() & {*join.sites}]
             with ThreadPoolExecutor(32) as pool:

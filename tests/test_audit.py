@@ -78,6 +78,18 @@ def test_a_class_of_three_rows_shows_only_without_protection(classes):
     assert rare & set(audited(x, y, classes=classes, protection="none").verdict.found)
 
 
+@pytest.mark.parametrize("method", ["ksvd", "dksvd"])
+def test_averaging_does_not_show_the_one_row_of_a_class_that_another_site_holds(method):
+    x, y = few_digits()
+    owner = y.copy()
+    owner[np.unique(y, return_index=True)[1]] += 1
+    sites = {
+        f"s{n}": (table_from_arrays(x[owner % 4 == n], y[owner % 4 == n]), None) for n in range(4)
+    }
+    result = audit(sites, make_job(method=method), federate)
+    assert finding(result, views.AVERAGES, "residuals").training.ratio > 0.5
+
+
 def test_missing_masks_and_noise_are_noticed(monkeypatch):
     monkeypatch.setattr(Masks, "cover_words", lambda self, words: None)
     monkeypatch.setattr("dksvd.consensus.summing.Summer._own_noise", lambda *_: 0.0)

@@ -1,7 +1,5 @@
 """Sites need not agree beforehand, and what few rows hold stays at its site."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +8,9 @@ from hypothesis import strategies as st
 
 from coordinator import simulate
 from coordinator.simulation import federate, run_in_process
-from dksvd.data.table import as_table
 from dksvd.errors import DksvdError
 from dksvd.features import names
+from dksvd.files.frames import as_table
 from dksvd.job import make_job
 from dksvd.training.site import Site
 from dksvd.training.state import State
@@ -35,10 +33,7 @@ def clinic(seed, rows=200):
 
 
 def sites_of(frames):
-    def table(frame):
-        return replace(as_table(frame, None), label=None)
-
-    return {f"s{n}": (table(frame), None) for n, frame in enumerate(frames)}
+    return {f"s{n}": (as_table(frame, None), None) for n, frame in enumerate(frames)}
 
 
 def trained(frames, told=None, **settings):
@@ -64,6 +59,22 @@ def test_one_and_one_point_zero_are_one_class():
     x, y = np.random.default_rng(0).random((300, 3)), np.arange(300) % 2 * 9 + 1
     sites = [(x, y), (x, y.astype(float)), (x, [f"{label}.0" for label in y])]
     assert simulate(sites, **QUICK).classes.tolist() == [1, 10]
+
+
+@pytest.mark.parametrize("labels", [[False, True], [0.5, 2], ["11", "1_1"]])
+def test_labels_come_back_as_they_were_given(labels):
+    y = np.array(labels * 100)
+    x = np.random.default_rng(0).standard_normal((200, 3)) + 9 * (y == y[0])[:, None]
+    assert (simulate([(x, y)] * 3, **QUICK).predict(x) == y).mean() > 0.95
+
+
+def test_a_category_of_one_site_is_kept_and_other_spellings_are_pointed_out():
+    frames, told = [clinic(seed) for seed in range(3)], []
+    frames[2]["Smoker"] = frames[2]["Smoker"].str[0]
+    model = trained(frames, told)
+    assert model.encoding.categories == (("N", "No", "Y", "Yes"),)
+    assert any(site == "s2" and "never has No, Yes" in notice for site, notice in told)
+    assert model.unseen(as_table(clinic(5).assign(Smoker=1), None)) == {"Smoker": 200}
 
 
 def test_missing_values_and_unseen_categories_still_get_a_prediction():
@@ -97,6 +108,9 @@ def test_rare_values_and_names_never_leave(monkeypatch):
     for site, frame in enumerate(frames):
         frame["Record"] = [f"record {site}-{row}" for row in range(600)]
         frame["Patient"] = [f"patient {site}-{row % 30}" for row in range(600)]
+        frame["Regular"] = [
+            f"regular {site}-{row % 15}" if row < 150 else None for row in range(600)
+        ]
     frames[0].loc[:1, ["Smoker", "Outcome"]] = ["Opium", "Kuru"]
     told = []
     model = trained(frames, told)

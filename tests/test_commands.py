@@ -83,6 +83,16 @@ def test_a_file_without_a_header_predicts_with_or_without_its_label(run):
     assert len(pd.read_csv("p.csv")) == 600
 
 
+def test_a_headerless_file_that_may_lack_the_id_and_not_the_label_is_refused(run):
+    ids, labels = np.arange(600), np.where(np.arange(600) % 4 == 0, 9, Y)
+    for name, columns in ("all", [ids, X, labels]), ("no-label", [ids, X]), ("no-id", [X, Y]):
+        np.savetxt(name, np.column_stack(columns), delimiter=",")
+    run("fit", "all", "--label=-1", "--ignore=1", "--missing=6=9", "--out=m", *WORDS)
+    assert run("predict", "m", "no-label", "--id=1", "--id=2", "--out=p.csv")["rows"] == 600
+    assert "which is absent is unclear" in run("predict", "m", "no-id", "--out=p.csv")
+    assert run("evaluate", "m", "all")["unlabelled_rows"] == 150
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 from dksvd import limits
-from dksvd.data import gather, source
-from dksvd.data.files import Reading, read_own_test, read_table, stream_table
-from dksvd.data.frames import table_from_frame
 from dksvd.errors import DksvdError
+from dksvd.files import gather, source
+from dksvd.files.frames import table_from_frame
+from dksvd.files.tables import Reading, read_own_test, read_table, stream_table
 
 CLEAN = "age,dose,kind\n61,1.5,a\n47,,None\n35,-1200.25,\n"
 EXPECTED = {"age": [61, 47, 35], "dose": [1.5, None, -1200.25], "kind": ["a", "None", None]}
@@ -294,7 +294,7 @@ def test_reading_needs_neither_pandas_nor_pyarrow(save, tmp_path):
     duckdb.sql("select 1 as x, 'a' as y").write_parquet(str(tmp_path / "a.parquet"))
     script = (
         "import sys; sys.modules.update(pandas=None, pyarrow=None)\n"
-        "from dksvd.data.files import read_table\n"
+        "from dksvd.files.tables import read_table\n"
         "print([len(read_table(path)) for path in sys.argv[1:]])"
     )
     command = [sys.executable, "-c", script, save(CLEAN), tmp_path / "a.parquet"]

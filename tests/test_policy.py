@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from coordinator.preflight import check
-from dksvd.data.table import as_table
 from dksvd.errors import DksvdError
+from dksvd.files.frames import as_table
 from dksvd.job import make_job
 from dksvd.membership.folder import Folder
 from dksvd.training.trainer import Trainer
@@ -38,13 +38,15 @@ def test_each_rule_refuses_by_name_and_nothing_is_sent(federation):
         ({}, {"allow_dropouts": True}, "allow_dropouts = true"),
         ({"most_atoms": 10}, {}, "10 atoms"),
         ({"most_iterations": 5}, {}, "5 iterations"),
+        ({"most_atoms": 50}, {"epsilon": 8, "atoms": None}, "needs --atoms"),
+        ({}, {"classes": "p,q"}, "a class of this job"),
         ({"most_memory_mb": 100}, {"atoms": 8000}, "would need about"),
     ]:
         for site in federation.tables:
             federation.set_policy(site, **policy)
         with pytest.raises(DksvdError, match=cause):
             federation.train(**QUICK | settings)
-    assert {entry["event"] for entry in federation.audit("s1")} <= {"refused"}
+    assert {entry["event"] for entry in federation.audit("s1")} <= {"asked", "refused"}
 
 
 def test_two_sites_must_opt_in(tmp_path):
@@ -106,6 +108,21 @@ def test_a_column_not_on_offer_is_never_named(tmp_path):
         model = federation.train(**QUICK).model
     assert model.encoding.columns.numbers == ("age", "dose")
     assert b"secret" not in model.to_bytes()
+
+
+def test_a_column_not_on_offer_cannot_be_reached_through_the_test_file(tmp_path):
+    x, y = blobs(classes=2)
+    table = as_table(pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": y, "hiv": 0}), None)
+    tables = dict.fromkeys(["s0", "s1", "s2"], (table, table))
+    with Federation(tmp_path, tables, columns=("a", "b", "y")) as federation:
+        figures = federation.train(**QUICK, label=-1).evaluation
+    assert sum(figures.confusion[1]) == pytest.approx(3 * y.sum(), abs=12)
+
+
+def test_the_limit_on_iterations_holds_for_the_defaults_too(federation):
+    federation.set_policy("s0", most_iterations=5)
+    with pytest.raises(DksvdError, match="5 iterations at most"):
+        federation.train()
 
 
 def test_an_exceptions_text_stays_at_the_site(federation, monkeypatch, caplog):

@@ -3,7 +3,7 @@ import csv
 import numpy as np
 import pytest
 
-from dksvd.data.predictions import write_predictions
+from dksvd.files.predictions import write_predictions
 
 
 def written(tmp_path, header, blocks):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from coordinator.simulation import simulate
 from coordinator.topology import build_graph, make_plan
-from dksvd.data.table import as_table
+from dksvd.files.frames import as_table
 from dksvd.job import make_job
 from dksvd.run_record import RunRecord
 from dksvd.training.local import fit

@@ -1,1 +1,1 @@
-"""Users' files and arrays, and how their columns become the federation's features."""
+"""Tables in memory, and how their columns become the federation's features."""

@@ -78,20 +78,37 @@ def column_texts(table: Table, name: str) -> Texts:
 
 
 def label_column(table: Table, job: Job) -> str | None:
-    if job.label is not None and table.label is None:
-        return need_column(table, job.label, "--label")
-    if table.label is None and job.method != "ksvd":
+    own = table.label if table.label in table.texts else None
+    if job.label is not None:
+        return (
+            own
+            if own and not find_column(table, job.label)
+            else need_column(table, job.label, "--label")
+        )
+    if own is None and job.method != "ksvd":
+        if table.label:
+            raise Refusal("the data has no labels y; only --method ksvd learns without them")
         raise Refusal("name the class column with --label, by its name or position (-1 is last)")
-    if table.label not in table.texts and job.method != "ksvd":
-        raise Refusal("the data has no labels y; only --method ksvd learns without them")
-    return table.label if table.label in table.texts else None
+    return own
 
 
-def make_offer(table: Table, job: Job) -> Offer:
+def usable_rows(table: Table, job: Job) -> int:
+    """Rows that have a label, and one of the job's classes if it lists them."""
+    if (label := label_column(table, job)) is None:
+        return len(table)
+    labels, listed = (
+        renamed(column_texts(table, label), job.label_map),
+        {*map(value_key, job.classes)},
+    )
+    wanted = [not listed or value_key(value) in listed for value in labels.values]
+    return int(np.array([*wanted, False])[labels.codes].sum())
+
+
+def make_offer(table: Table, job: Job, test_table: Table | None = None) -> Offer:
     label = label_column(table, job)
     if label is not None:
         _require_classes(renamed(column_texts(table, label), job.label_map), label, job)
-    unused = {label, *(find_column(table, name) for name in job.ignore)}
+    unused = {label, table.label, *(find_column(table, name) for name in job.ignore)}
     if job.group is not None:
         unused.add(need_column(table, job.group, "--group"))
     categorical = {need_column(table, name, "--categorical") for name in job.categorical}
@@ -119,13 +136,32 @@ def make_offer(table: Table, job: Job) -> Offer:
         else:
             columns[name] = "number"
     ignored = tuple(name for name in job.ignore if find_column(table, name))
-    return Offer(
+    offer = Offer(
         label=label,
         columns=columns,
         ignored=ignored,
         image_shape=table.image_shape,
         numbered=numbered_columns(table),
     )
+    if test_table is not None:
+        _require_like(offer, test_table)
+    return offer
+
+
+def _require_like(offer: Offer, test_table: Table) -> None:
+    """Or a wrong test file would show only at the last step."""
+    if (offer.numbered, offer.image_shape) != (
+        numbered_columns(test_table),
+        test_table.image_shape,
+    ):
+        raise Refusal("the test rows do not have the same columns or shape as the training rows")
+    own = {name_key(name): name for name in column_names(test_table)}
+    for name, kind in [*offer.columns.items(), *([(offer.label, "text")] if offer.label else [])]:
+        if (found := own.get(name_key(name))) is None and kind != "identifier":
+            raise Refusal(f"the test file has no column {name!r}")
+        if kind == "number" and found in test_table.texts:
+            cause = DksvdError(test_table.faults[found]) if found in test_table.faults else None
+            raise Refusal(f"column {name!r} of the test file holds text, not numbers") from cause
 
 
 def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:
@@ -140,7 +176,8 @@ def _require_classes(labels: Texts, column: str, job: Job) -> None:
     most = min(MOST_CLASSES, max(FEW_VALUES, 0.9 * rows))
     if job.classes:
         # Or listing a person's name as a class would count that person's rows.
-        distinct, most = distinct - set(map(value_key, job.classes)), _most_categories(rows)
+        distinct -= set(map(value_key, job.classes))
+        most = FEW_VALUES if job.protected else most
     if len(distinct) > most:
         raise Refusal(
             f"the label column {column!r} has too many distinct values to be classes: name "

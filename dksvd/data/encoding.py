@@ -25,12 +25,12 @@ class Encoding(Record):
         """The numbers, then one column for each category."""
         return len(self.columns.numbers) + sum(map(len, self.categories))
 
-    def labels(self, table: Table, column: str) -> np.ndarray:
-        return _places(renamed(column_texts(table, column), self.label_map), self.classes)
+    def labels(self, table: Table, column: str, missing: Sequence[str] = ()) -> np.ndarray:
+        return _places(renamed(column_texts(table, column), self.label_map), self.classes, missing)
 
 
-def _places(texts: Texts, listed: Sequence[str]) -> np.ndarray:
-    place = {value_key(value): number for number, value in enumerate(listed)}
+def _places(texts: Texts, listed: Sequence[str], missing: Sequence[str] = ()) -> np.ndarray:
+    place = dict.fromkeys(missing, MISSING) | {value_key(v): n for n, v in enumerate(listed)}
     places = [*(place.get(value_key(value), UNKNOWN) for value in texts.values), MISSING]
     return np.array(places, np.int32)[texts.codes]
 
@@ -42,7 +42,7 @@ class EncodedTable:
         self.table, self.encoding = table, encoding
         agreed = encoding.columns
         self._order: np.ndarray | None = None
-        self._places = []
+        self.places: list[np.ndarray] = []  # for each text column
         if agreed.image_shape and table.image_shape not in (None, agreed.image_shape):
             raise DksvdError(
                 f"{table.source} has images of shape {table.image_shape}, "
@@ -54,7 +54,7 @@ class EncodedTable:
         for name, categories in zip(agreed.texts, encoding.categories, strict=True):
             if name_key(name) not in own:
                 raise self._lacks(name)
-            self._places.append(_places(column_texts(table, own[name_key(name)]), categories))
+            self.places.append(_places(column_texts(table, own[name_key(name)]), categories))
 
     def _find_numbers(self) -> np.ndarray:
         place = {name_key(name): number for number, name in enumerate(self.table.number_names)}
@@ -81,8 +81,8 @@ class EncodedTable:
             numbers = numbers.take(self._order, axis=1)
         numbers = numbers.astype(np.result_type(numbers, np.float32), copy=False)
         spread = [numbers]
-        for places, categories in zip(self._places, self.encoding.categories, strict=True):
+        for places, categories in zip(self.places, self.encoding.categories, strict=True):
             place = places[rows, None]
             flags = np.where(place < 0, np.nan, place == np.arange(len(categories)))
             spread.append(flags.astype(numbers.dtype))
-        return np.hstack(spread) if self._places else numbers
+        return np.hstack(spread) if self.places else numbers

@@ -5,11 +5,8 @@ import unicodedata
 from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-
-from dksvd.errors import DksvdError
 
 ARRAY_LABEL = "y"
 """The label column of an .npz file or of arrays. Their features are named "1", "2", …"""
@@ -27,7 +24,7 @@ def value_key(value: object) -> str:
         number = Decimal(text)
     except InvalidOperation:
         return text
-    if not number.is_finite() or abs(number.adjusted()) > 30:
+    if "_" in text or not number.is_finite() or abs(number.adjusted()) > 30:
         return text
     return str(int(number)) if number == int(number) else f"{number.normalize():f}"
 
@@ -105,24 +102,3 @@ def table_from_arrays(x: np.ndarray, y: np.ndarray | None, source: str = "x") ->
     shape = (x.shape[1], x.shape[2], math.prod(x.shape[3:])) if x.ndim > 2 else None
     texts = {} if y is None else {ARRAY_LABEL: Texts.of(y)}
     return Table(source, numbers, names, texts, shape, ARRAY_LABEL, (*names, *texts))
-
-
-def as_table(x: Any, y: Any, source: str = "x", allow_empty: bool = False) -> Table:
-    """Check what a caller of the Python API gave: an array or a data frame, and labels or None."""
-    if y is not None and (y := np.asarray(y)).shape != (len(x),):
-        raise DksvdError(f"{source} has {len(x):,} rows, but its labels have shape {y.shape}")
-    if hasattr(x, "columns"):
-        from dksvd.data.frames import table_from_frame
-
-        return replace(table_from_frame(x, y), source=source)
-    x = np.asarray(x)
-    if not 2 <= x.ndim <= 4 or x.dtype.kind not in "biuf" or not (x.size or allow_empty):
-        raise DksvdError(f"{source} must be rows or images of numbers, not {x.dtype} {x.shape}")
-    if (
-        x.dtype.kind == "f"
-        and np.isinf([f.reduce(x, None, initial=0) for f in (np.fmin, np.fmax)]).any()
-    ):
-        raise DksvdError(f"{source} holds infinity; a missing value is NaN")
-    if y is not None and y.dtype == object:
-        y = np.array(["" if label is None or label != label else str(label) for label in y])
-    return table_from_arrays(x, y, source)

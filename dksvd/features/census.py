@@ -22,6 +22,7 @@ def count_rows(site: Site, state: State) -> Summing[State]:
     unknown, missing, counts = counts[0], counts[MISSING - UNKNOWN], counts[-UNKNOWN:]
     rows, about = counts.sum(), "About " if total.noise else ""
     _tell_owner(site, own, counts, classes)
+    _tell_of_categories(site, state)
 
     if unknown > max(0.25 * rows, 4 * total.noise) and not job.classes:
         raise Refusal(
@@ -90,3 +91,19 @@ def _tell_owner(site: Site, own: np.ndarray, counts: np.ndarray, classes: tuple[
             f"No row here has the class {', '.join(absent[:12])}{', …' * (len(absent) > 12)}, "
             "which is common elsewhere. If labels mean something else here, use --label-map."
         )
+
+
+def _tell_of_categories(site: Site, state: State) -> None:
+    columns = zip(state.encoding.columns.texts, state.encoding.categories, strict=True)
+    for (name, categories), places in zip(columns, site.categories(state), strict=True):
+        if categories and (share := np.mean(places == UNKNOWN)) > 0.1:
+            site.tell_owner(
+                f"{share:.0%} of column {name!r} here counts as missing: those values are rare, or "
+                "are many and at no other site."
+            )
+        absent = [c for place, c in enumerate(categories) if not (places == place).any()]
+        if len(places) >= 50 and 2 * len(absent) >= len(categories) > 1:
+            site.tell_owner(
+                f"Column {name!r} here never has {', '.join(absent[:6])}, which other sites use. "
+                "If they are only spelt otherwise here, write them the same way."
+            )

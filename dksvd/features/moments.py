@@ -15,7 +15,7 @@ from dksvd.training.site import Site, batch_limit
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
-_POWERS = 64  # of four, from 4^-31 to 4^32, on each side of zero
+_POWERS = 120  # of four, from 4^-59 to 4^60, on each side of zero
 _MAGNITUDES = 4.0 ** np.arange(1 - _POWERS // 2, 1 + _POWERS // 2)
 _UPPER_EDGES = np.concatenate([-_MAGNITUDES[::-1] / 4, [0], _MAGNITUDES])
 _LOWER_EDGES = -_UPPER_EDGES[::-1]

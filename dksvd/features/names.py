@@ -25,6 +25,7 @@ from dksvd.training.state import State
 
 _TABLES = 4
 _WORDS = 2 + MOST_NAME_BYTES // 4  # a one, the column, and the name at four bytes a word
+_OWN_CATEGORIES, _MANY_VISITS = 5, 30
 _LABEL = 0  # the label is column 0; text columns follow
 
 Name = tuple[int, str]  # column and spelling
@@ -81,17 +82,32 @@ def _common_names(site: Site, columns: dict[int, Texts]) -> Summing[list[Name]]:
 
     common = []
     for column, tally in held.items():
-        # Many values that no other site shares are patients' names, however many rows each has.
-        guarded = job.protected and site.sites > 1 and len(tally) > FEW_VALUES
-        for spelling, rows in tally.items():
-            count = total.values[_cells((column, value_key(spelling)), width)].min()
-            needed = least if job.protected or column != _LABEL else 0.5
-            if count - (rows if guarded else 0) >= needed:
+        totals = {
+            spelling: total.values[_cells((column, value_key(spelling)), width)].min()
+            for spelling in tally
+        }
+        needed = least if job.protected or column != _LABEL else 0.5
+        # With --epsilon the threshold is far above one person's rows, and must be the only test.
+        personal = job.protected and not job.epsilon and site.sites > 1
+        held_back = _like_people(column, tally, totals) if personal else set()
+        for spelling, count in totals.items():
+            if count >= needed and spelling not in held_back:
                 # How one row spells a name would tell on that row.
                 common.append((column, value_key(spelling) if job.epsilon else spelling))
     expected = int((total.values[:width] >= (least if job.protected else 0.5)).sum())
     written = yield Release(Kind.NAMES, _write(common, 2 * expected + 64), 0, blur=0, share=0)
     return _read(written.values.copy())
+
+
+def _like_people(column: int, own: dict[str, int], totals: dict[str, float]) -> set[str]:
+    """Many values that no other site shares may be patients, however many rows each has."""
+    only_here = {name for name, rows in own.items() if totals[name] - rows < LEAST_ROWS - 0.5}
+    if len(own) > FEW_VALUES:
+        return only_here
+    if len(only_here) <= max(_OWN_CATEGORIES, len(own) / 2):
+        return set()
+    numbered = column == _LABEL and all(is_number(value_key(name)) for name in own)
+    return set() if numbered else {name for name in only_here if own[name] < _MANY_VISITS}
 
 
 def _threshold(site: Site, total: Sum, columns: int) -> float:

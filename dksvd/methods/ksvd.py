@@ -20,7 +20,7 @@ def stages(job: Job, state: State) -> list[Stage]:
     repeats = (job.warmup or 0) + (30 if job.iterations is None else job.iterations)
     learning = ksvd_stage(job, state, repeats)
     if state.encoding.classes:
-        # --validation-share 0 asks for the paper's rule alone, with no regard to the classes' sizes.
+        # --validation-share 0 asks for the paper's rule alone, whatever the classes' sizes.
         prior = 0.0 if job.validation_share == 0 else 0.5
         return [start_stage(), learning, calibration_stage(prior)]
     if job.schedule == "per-atom":

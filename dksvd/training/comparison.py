@@ -6,9 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 from dksvd.data.table import SiteTables, Table, Texts
-from dksvd.errors import DksvdError, Refusal
+from dksvd.errors import Refusal
 from dksvd.job import Job
 from dksvd.model import Model
+from dksvd.training.evaluation import own_tally
 from dksvd.training.local import fit
 from dksvd.training.progress import OnProgress
 from dksvd.training.site import Part, Site, batch_limit
@@ -51,11 +52,9 @@ def _error_of_fit(
 def _error(site: Site, model: Model) -> tuple[int, int]:
     """Wrong and all, among the site's test rows."""
     state: State = State(encoding=model.encoding, census=model.census, patches=model.patches)
-    wrong, rows = 0, site.rows(state, "test")
-    for block in rows.blocks():
-        logits = model.classifier.logits(block.embedded(model.classifier.embedding))
-        wrong += int((logits.argmax(axis=1) != block.labels).sum())
-    return wrong, len(rows)
+    wrong, right = own_tally(site, state.but(classifier=model.classifier), bins=1).counts[:2]
+    unknown = site.unknown_test_rows(state)  # the models compared with are not given these
+    return int(wrong) - unknown, int(wrong + right) - unknown
 
 
 def own_gain(site: Site, model: Model, on_progress: OnProgress | None = None) -> str:
@@ -75,11 +74,11 @@ def own_gain(site: Site, model: Model, on_progress: OnProgress | None = None) ->
 def compare(
     tables: Iterable[SiteTables], model: Model, on_progress: OnProgress | None = None
 ) -> dict[str, float]:
-    """Errors on all sites' test rows together."""
+    """Errors on all sites' test rows together; none if there are no such rows."""
     sites = [Site(model.job, table, test_table) for table, test_table in tables]
     wrong, rows = np.sum([_error(site, model) for site in sites], axis=0)
     if not rows or not model.encoding.classes:
-        raise DksvdError("there are no test rows to compare on: set --test-share")
+        return {}
     test = _joined([_part(site, model, "test") for site in sites])
     learning = [_part(site, model, "learning") for site in sites]
     alone = [_error_of_fit(model, own, test, on_progress) for own in learning]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dksvd.job import Job
 from dksvd.metrics import Tally
 from dksvd.privacy.releases import Kind, Release
 from dksvd.training.site import Site
@@ -14,6 +15,7 @@ def own_tally(site: Site, state: State, bins: int) -> Tally:
     classifier, tally = state.classifier, Tally(state.encoding.classes, bins)
     for block in site.rows(state, "test").blocks():
         tally.add(block.labels, classifier.logits(block.embedded(classifier.embedding)))
+    tally.add_unknown(site.unknown_test_rows(state))
     return tally
 
 
@@ -27,7 +29,16 @@ def evaluate(site: Site, state: State) -> Summing[State]:
     tally = own_tally(site, state, bins)
     total = yield Release(Kind.EVALUATION, tally.counts, Tally.BOUND, blur=1)
     tally.counts = total.values
-    return state.but(evaluation=tally.evaluation(total.noise))
+    if unknown := site.unknown_test_rows(state):
+        site.tell_owner(f"{unknown:,} test rows here are of no known class, and count as errors.")
+    figures = tally.evaluation(total.noise)
+    if figures is None and site.job.test_share != 0:
+        return state.noting("There are too few test rows for figures: use `dksvd evaluate`.")
+    return state.but(evaluation=figures)
 
 
-STAGE = Stage("evaluation", evaluate, skip=lambda job, state: state)
+def _skipped(job: Job, state: State) -> State:
+    return state.noting("A site left during the evaluation, so there are no figures.")
+
+
+STAGE = Stage("evaluation", evaluate, skip=_skipped)

@@ -48,7 +48,7 @@ class LocalFederation:
         job, offers = sites[plan.sites[0]].job, {}
         for name, site in sites.items():
             with _speaking_for(site.table.source):
-                offers[name] = make_offer(site.table, job)
+                offers[name] = make_offer(site.table, job, site.test_table)
         state = first_state(job, agree(offers, job))
         # On the tree masks cancel to the bit, so they are worth their time only to an observer.
         masks = fresh_masks(plan) if job.protected and (observer or plan.momenta) else {}

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dksvd.data.columns import column_texts, label_column, need_column
-from dksvd.data.encoding import EncodedTable, Encoding
+from dksvd.data.columns import column_texts, need_column
+from dksvd.data.encoding import UNKNOWN, EncodedTable, Encoding
 from dksvd.data.table import Table, value_key
 from dksvd.features.embedding import Embedding
 from dksvd.features.patches import PatchFeatures
@@ -49,7 +49,8 @@ class _Source:
     def __init__(self, table: Table, encoding: Encoding, job: Job) -> None:
         self.encoded, self.job = EncodedTable(table, encoding), job
         self.block = max(64, _BLOCK_VALUES // encoding.width)
-        column = label_column(table, job)
+        label = encoding.columns.label  # by name: a position may mean another column in a test file
+        column = None if label is None else need_column(table, label, "--label")
         unlabelled = np.zeros(len(table), np.int32)
         self.labels = unlabelled if column is None else encoding.labels(table, column)
         self._patched: tuple[PatchFeatures, np.ndarray] | None = None
@@ -175,15 +176,30 @@ class Site:
         """Every row's class, or MISSING or UNKNOWN."""
         return self._source(state.encoding).labels
 
+    def _test_source(self, encoding: Encoding) -> _Source | None:
+        table = self.test_table
+        return (
+            None
+            if table is None
+            else self.keep("own test", encoding, lambda: _Source(table, encoding, self.job))
+        )
+
+    def unknown_test_rows(self, state: State) -> int:
+        source = self._test_source(state.encoding)
+        return int((source.labels == UNKNOWN).sum()) if source else 0
+
+    def categories(self, state: State) -> list[np.ndarray]:
+        """For each text column, every row's category, or MISSING or UNKNOWN."""
+        return self._source(state.encoding).encoded.places
+
     def rows(self, state: State, part: Part) -> Rows:
         return self.keep(part, state.patches or state.census, lambda: self._split(state, part))
 
     def _split(self, state: State, part: Part) -> Rows:
         census, source = state.census, self._source(state.encoding)
         assert census is not None
-        if part == "test" and self.test_table is not None:
-            source = _Source(self.test_table, state.encoding, self.job)
-            return Rows(source, np.flatnonzero(source.labels >= 0), state.patches)
+        if part == "test" and (own := self._test_source(state.encoding)):
+            return Rows(own, np.flatnonzero(own.labels >= 0), state.patches)
         tested = census.test_share if self.test_table is None else 0.0
         held = tested + census.validation_share
         low, high = {

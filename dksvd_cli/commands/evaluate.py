@@ -1,11 +1,11 @@
 import argparse
 from pathlib import Path
 
-from dksvd.data.files import read_table
+from dksvd.files.tables import read_table
 from dksvd.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
-from dksvd_cli.summaries import evaluation_lines
+from dksvd_cli.summaries import evaluation_lines, unseen_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = load_model(args.model)
-    table = read_table(args.file, options.reading_for(model.missing, args), "test")
+    table = read_table(args.file, options.reading_for(model, args), "test")
     figures, unlabelled, unknown = model.evaluate(table, args.label)
-    lines = evaluation_lines(figures)
+    unseen = model.unseen(table)
+    lines = [*evaluation_lines(figures), *unseen_lines(unseen)]
     if unlabelled:
         lines.append(f"{unlabelled:,} rows have no label and are not counted.")
     if unknown:
         lines.append(f"{unknown:,} rows are of classes that the model lacks, and count as errors.")
-    counts = {"unlabelled_rows": unlabelled, "unknown_class_rows": unknown}
+    counts = {"unlabelled_rows": unlabelled, "unknown_class_rows": unknown, "unseen": unseen}
     show(args.json, figures.model_dump() | counts, lines)

@@ -2,7 +2,6 @@ import argparse
 import time
 from pathlib import Path
 
-from dksvd.data.files import read_own_test, read_table
 from dksvd.job import make_job
 from dksvd.training.local import fit
 from dksvd.training.warm_up import warm_up
@@ -24,10 +23,7 @@ def run(args: argparse.Namespace) -> None:
     settings, reading = options.job_settings(args), options.reading_of(args)
     job = make_job(**{"protection": "default" if "epsilon" in settings else "none"} | settings)
     options.require_writable(args.out, [args.file, args.test or args.file])
-    table = read_table(args.file, reading)
-    test = (
-        read_table(args.test, reading, "test") if args.test else read_own_test(args.file, reading)
-    )
+    table, test = options.read_site(args.file, args.test, reading)
     warm_up()
     began = time.perf_counter()
     with progress_bar() as on_progress:

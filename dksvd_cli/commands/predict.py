@@ -1,17 +1,19 @@
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from dksvd.classifier import softmax
-from dksvd.data.columns import column_texts, need_column
-from dksvd.data.files import stream_table
-from dksvd.data.predictions import write_predictions
-from dksvd.data.table import name_key
-from dksvd.model import load_model
+from dksvd.data.columns import column_names, column_texts, need_column
+from dksvd.data.table import Table, name_key
+from dksvd.files.predictions import write_predictions
+from dksvd.files.tables import stream_table
+from dksvd.model import Model, load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
+from dksvd_cli.summaries import unseen_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options.require_writable(args.out, [args.model, args.file])
     model, rows = load_model(args.model), 0
-    classes, reading = np.array(model.encoding.classes), options.reading_for(model.missing, args)
-    features = set(map(name_key, model.encoding.columns.numbers))
-    as_written = [name for name in args.id if name_key(name) not in features]
+    classes, reading = np.array(model.encoding.classes), options.reading_for(model, args)
+    as_written = _not_features(args.id, stream_table(args.file, reading), model) if args.id else []
+    unseen: Counter[str] = Counter()
 
     def blocks() -> Iterator[list[np.ndarray]]:
         nonlocal rows
@@ -39,7 +41,18 @@ def run(args: argparse.Namespace) -> None:
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
             yield [*copied, classes[logits.argmax(axis=1)], *softmax(logits).T]
             rows += len(table)
+            unseen.update(model.unseen(table))
 
     header = [*args.id, "prediction", *(f"probability_{name}" for name in classes)]
     write_predictions(args.out, header, blocks())
-    show(args.json, {"rows": rows, "out": str(args.out)}, [f"Wrote {rows:,} rows to {args.out}."])
+    lines = [f"Wrote {rows:,} rows to {args.out}.", *unseen_lines(unseen)]
+    show(args.json, {"rows": rows, "out": str(args.out), "unseen": unseen}, lines)
+
+
+def _not_features(wanted: list[str], blocks: Iterator[Table], model: Model) -> list[str]:
+    """The wanted columns that can be read as written, as the model needs no numbers of them."""
+    if (table := next(blocks, None)) is None:
+        return []
+    aligned = dict(zip(column_names(table), column_names(model.aligned(table)), strict=True))
+    features = set(map(name_key, model.encoding.columns.numbers))
+    return [n for n in wanted if name_key(aligned[need_column(table, n, "--id")]) not in features]

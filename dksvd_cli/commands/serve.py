@@ -1,7 +1,6 @@
 import argparse
 from pathlib import Path
 
-from dksvd.data.files import read_own_test, read_table
 from dksvd.membership.certificates import SITE
 from dksvd.membership.folder import Folder
 from dksvd_cli import options
@@ -24,9 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder, reading = Folder(args.folder, SITE), options.reading_of(args)
-    table = read_table(args.data, reading)
-    test = (
-        read_table(args.test, reading, "test") if args.test else read_own_test(args.data, reading)
-    )
+    table, test = options.read_site(args.data, args.test, reading)
     host = Host(folder, table, test, reading.missing, not args.no_compare, Metrics(args.metrics))
     serve(host, args.listen or default_listen(folder))

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dksvd.data.files import read_own_test, read_table
 from dksvd.data.table import Table
 from dksvd.errors import DksvdError
+from dksvd.files.tables import read_own_test, read_table
 from dksvd_cli.paper.setting import DIGITS
 
 SIDE = 16

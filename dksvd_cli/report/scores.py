@@ -42,7 +42,10 @@ def scores_section(model: Model) -> Element | None:
         tiles(
             (f"{figures.accuracy:.2%}", f"accuracy (95% interval {low:.1%} to {high:.1%})"),
             (f"{figures.error:.2%}", "error"),
-            (f"{figures.balanced_accuracy:.2%}", "balanced accuracy"),
+            (
+                "–" if (balanced := figures.balanced_accuracy) is None else f"{balanced:.2%}",
+                "balanced accuracy",
+            ),
             *([] if figures.auroc is None else [(f"{figures.auroc:.3f}", "AUROC")]),
             (f"{figures.rows:,}", "test rows"),
         ),

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dksvd import limits
-from dksvd.data.notation import Notation
 from dksvd.data.table import name_key
 from dksvd.errors import DksvdError
+from dksvd.files.notation import Notation
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

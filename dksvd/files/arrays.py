@@ -12,12 +12,12 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from dksvd import limits
-from dksvd.data import source
-from dksvd.data.gather import Column
-from dksvd.data.notation import Notation
-from dksvd.data.reading import Reading, place_of
 from dksvd.data.table import Table, Texts, table_from_arrays
 from dksvd.errors import DksvdError
+from dksvd.files import source
+from dksvd.files.gather import Column
+from dksvd.files.notation import Notation
+from dksvd.files.reading import Reading, place_of
 
 CHANNEL_COUNTS = (1, 3, 4)
 CHECKED_AT_ONCE = 2**22

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
-from dksvd.data import source
-from dksvd.data.layout import Layout, Record, find_layout, head_of
-from dksvd.data.notation import settle
-from dksvd.data.reading import Reading
-from dksvd.data.source import Block, Source
 from dksvd.data.table import name_key
 from dksvd.errors import DksvdError
+from dksvd.files import source
+from dksvd.files.layout import Layout, Record, find_layout, head_of
+from dksvd.files.notation import settle
+from dksvd.files.reading import Reading
+from dksvd.files.source import Block, Source
 
 
 def open_workbook(path: Path, reading: Reading) -> Source:

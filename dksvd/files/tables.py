@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from dksvd.data.arrays import holds_own_test, read_npz, stream_npz
-from dksvd.data.gather import Gatherer
-from dksvd.data.reading import Reading, place_of
-from dksvd.data.source import Source
 from dksvd.data.table import Table
 from dksvd.errors import DksvdError
+from dksvd.files.arrays import holds_own_test, read_npz, stream_npz
+from dksvd.files.gather import Gatherer
+from dksvd.files.reading import Reading, place_of
+from dksvd.files.source import Source
 
 __all__ = ["Reading", "read_own_test", "read_table", "stream_table"]
 
@@ -66,13 +66,13 @@ def _is_npz(path: Path) -> bool:
 def _source(path: Path, reading: Reading) -> Source:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
-        from dksvd.data.parquet import open_parquet
+        from dksvd.files.parquet import open_parquet
 
         return open_parquet(path, reading)
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-        from dksvd.data.workbook import open_workbook
+        from dksvd.files.workbook import open_workbook
 
         return open_workbook(path, reading)
-    from dksvd.data.delimited import open_delimited
+    from dksvd.files.delimited import open_delimited
 
     return open_delimited(path, reading)

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from dksvd.data.notation import looks_numeric
 from dksvd.data.table import Table, Texts, name_key
 from dksvd.errors import DksvdError
+from dksvd.files.notation import looks_numeric
 
 INFINITIES = frozenset({"inf", "infinity", "∞"})
 TOTALS = frozenset({"total", "totals", "grand total", "sum"})

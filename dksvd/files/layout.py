@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from dksvd.data.notation import is_missing, looks_numeric
-from dksvd.data.reading import Reading
-from dksvd.data.source import check_names, check_width
 from dksvd.errors import DksvdError
+from dksvd.files.notation import is_missing, looks_numeric
+from dksvd.files.reading import Reading
+from dksvd.files.source import check_names, check_width
 
 Record = tuple[int, list[str]]
 """A row's number and its cells."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dksvd.data.faults import refuse_totals, stray_text
-from dksvd.data.notation import EXACT_BELOW, Notation, is_missing
-from dksvd.data.reading import Reading
-from dksvd.data.source import ALL_ROWS, Block, Source
 from dksvd.data.table import Table, Texts, value_key
 from dksvd.errors import DksvdError
+from dksvd.files.faults import refuse_totals, stray_text
+from dksvd.files.notation import EXACT_BELOW, Notation, is_missing
+from dksvd.files.reading import Reading
+from dksvd.files.source import ALL_ROWS, Block, Source
 
 FLOAT64_CELLS = 2**25
 """A larger table is float32, unless that would change an integer."""

@@ -17,12 +17,12 @@ from typing import TextIO
 
 import numpy as np
 
-from dksvd.data import source
-from dksvd.data.layout import Layout, Record, find_layout, head_of
-from dksvd.data.notation import Notation, settle
-from dksvd.data.reading import Reading
-from dksvd.data.source import Block, Source
 from dksvd.errors import DksvdError
+from dksvd.files import source
+from dksvd.files.layout import Layout, Record, find_layout, head_of
+from dksvd.files.notation import Notation, settle
+from dksvd.files.reading import Reading
+from dksvd.files.source import Block, Source
 
 SEPARATORS = "\t;|,"
 """The comma loses ties, because it is also a decimal mark."""

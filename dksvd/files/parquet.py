@@ -8,12 +8,12 @@ from pathlib import Path
 
 import duckdb
 
-from dksvd.data import source
-from dksvd.data.layout import INDEX_NAME
-from dksvd.data.notation import settle
-from dksvd.data.reading import Reading
-from dksvd.data.source import Block, Source
 from dksvd.errors import DksvdError
+from dksvd.files import source
+from dksvd.files.layout import INDEX_NAME
+from dksvd.files.notation import settle
+from dksvd.files.reading import Reading
+from dksvd.files.source import Block, Source
 
 NUMBER_TYPES = ("INT", "INTEGER", "FLOAT", "DOUBLE")
 FILE = "read_parquet($path, hive_partitioning = false)"

@@ -1,0 +1,75 @@
+"""What callers of the Python API give, as a Table. pandas is not imported."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dksvd.data.table import ARRAY_LABEL, Table, Texts, name_key, table_from_arrays
+from dksvd.errors import DksvdError
+from dksvd.files.arrays import checked_labels
+from dksvd.files.gather import Gatherer
+from dksvd.files.notation import Notation
+from dksvd.files.reading import Reading
+from dksvd.files.source import Source, check_names, typed_block
+
+NAME = "the data frame"
+
+
+def as_table(x: Any, y: Any, source: str = "x", allow_empty: bool = False) -> Table:
+    """From an array or a data frame, and labels or None."""
+    if hasattr(x, "columns"):
+        return replace(table_from_frame(x, y), source=source)
+    x = np.asarray(x)
+    if not 2 <= x.ndim <= 4 or x.dtype.kind not in "biuf" or not (x.size or allow_empty):
+        raise DksvdError(f"{source} must be rows or images of numbers, not {x.dtype} {x.shape}")
+    if (
+        x.dtype.kind == "f"
+        and np.isinf([f.reduce(x, None, initial=0) for f in (np.fmin, np.fmax)]).any()
+    ):
+        raise DksvdError(f"{source} holds infinity; a missing value is NaN")
+    labels = None if y is None else checked_labels(_filled(y), len(x), f"{source}'s y")
+    return table_from_arrays(x, labels, source)
+
+
+def table_from_frame(frame: Any, y: Any = None) -> Table:
+    """Cells are read as a file's would be, so a model takes a frame and its CSV alike."""
+    if not frame.size:
+        raise DksvdError(f"The data frame is empty: its shape is {frame.shape}.")
+    names = tuple(str(name).strip() for name in frame.columns)
+    check_names(names, NAME)
+    block = typed_block(0, [_masked(column) for _, column in frame.items()])
+    table = Gatherer(Source(NAME, names, Notation("."), lambda: iter([block])), Reading()).whole()
+
+    label = ARRAY_LABEL
+    while label in map(name_key, names):  # A feature may be called y too.
+        label += "_"
+    if y is None:
+        return replace(table, label=label)
+    labels = checked_labels(_filled(y), len(table), ARRAY_LABEL)
+    texts = {**table.texts, label: Texts.of(labels)}
+    return replace(table, texts=texts, label=label, order=(*table.order, label))
+
+
+def _masked(column: Any) -> np.ndarray:
+    if column.dtype.kind in "iuf":
+        kind = getattr(column.dtype, "numpy_dtype", None) or column.to_numpy().dtype
+        values = column.to_numpy(kind, na_value=0)
+    else:
+        values = column.to_numpy(object)
+    return np.ma.array(values, mask=column.isna().to_numpy())
+
+
+def _filled(y: Any) -> np.ndarray:
+    """Labels held as Python objects become strings, with "" where missing."""
+    labels = np.asarray(y)
+    if labels.dtype.kind == "U" and not isinstance(y, np.ndarray):
+        labels = np.array(y, object)  # or a NaN in a list would become the class "nan"
+    if labels.dtype.kind != "O":
+        return labels
+    # Only NaN differs from itself, and pandas' NA answers with neither True nor False.
+    missing = [
+        cell is None or not isinstance(same := cell == cell, bool | np.bool_) or not same
+        for cell in labels.flat
+    ]
+    return np.where(np.reshape(missing, labels.shape), "", labels).astype(str)
