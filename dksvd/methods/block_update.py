@@ -18,6 +18,9 @@ USUAL_STRIDE = 0.7
 _ROW_BOUND = 0.5  # ‖x‖·‖r‖ is at most this for a unit row coded by orthogonal atoms
 _ENERGY_SCALE = 0.25
 USAGE_SHARE = 0.1
+# A site that holds all but one of an atom's rows is left with that row's pull, alike at each step.
+# This keeps the average of a run about 30° off it.
+_AVERAGING_GAIN = math.sqrt(3)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def block_update(
         pull += energy / batch.stride * drift
 
     values = np.hstack([pull, _ENERGY_SCALE * energy])[usage.supported]
-    blur = _ROW_BOUND / math.sqrt(values.shape[1]) * whole_run(batch.passes)
+    blur = _ROW_BOUND / math.sqrt(values.shape[1]) * whole_run(batch.passes, _AVERAGING_GAIN)
     most = batch.most * (1 if job.protected else 1024)  # unclipped codes can be long
     total = yield Release(Kind.ATOMS, values, _ROW_BOUND, blur, 1 - USAGE_SHARE, most)
 

@@ -71,7 +71,11 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     with_metric = course.learns_metric and usage.supported.any()
     if with_metric:
         values = np.vstack([values, _metric_pull(embedded, atoms, codes, weight)])
-    bound, blur = math.sqrt(1 + with_metric), whole_run(batch.passes) / math.sqrt(atoms.shape[1])
+    # A hard row pulls for much of the run, and the wider the rows, the better an average of the
+    # sums sets it apart from the rest. So the gain falls from 8 at 64 features to 4 at 256.
+    root = math.sqrt(atoms.shape[1])
+    gain = min(8.0, max(4.0, 64 / root))
+    bound, blur = math.sqrt(1 + with_metric), whole_run(batch.passes, gain) / root
     total = yield Release(Kind.ATOMS, values, bound, blur, 1 - USAGE_SHARE, batch.most)
 
     summed, pull = int(usage.supported.sum()), np.zeros_like(atoms)

@@ -55,6 +55,6 @@ def clip_factors(lengths: np.ndarray, bound: float) -> np.ndarray:
     return bound / np.maximum(lengths, bound)
 
 
-def whole_run(passes: float) -> float:
-    """Noise grows by this factor in long runs, so that averaging a run never gains over 8×."""
-    return max(1.0, passes / 64) ** 0.5
+def whole_run(passes: float, gain: float = 8.0) -> float:
+    """Noise grows by this factor in long runs, so that averaging a run cuts it by gain at most."""
+    return max(1.0, passes**0.5 / gain)
