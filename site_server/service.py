@@ -187,15 +187,19 @@ class SiteService(SiteServicer):
                 self._epoch = None
                 self._changed.notify_all()
             if epoch.model and self.host.compare_alone:
-                threading.Thread(target=self._compare, args=(epoch,), daemon=True).start()
+                threading.Thread(target=self._compare, args=(epoch,), daemon=False).start()
 
     def _compare(self, epoch: Epoch) -> None:
-        """Tell the owner what federating gained. It gives way to the next job."""
+        """Tell the owner what federating gained. It gives way to the next job, and to a stop."""
 
         def give_way(_: object) -> None:
             if self._epoch or self._stopping:
                 raise Busy
 
         assert epoch.model and epoch.trainer
-        with suppress(Busy):
+        try:
             epoch.tell_owner(own_gain(epoch.trainer.site, epoch.model, give_way))
+        except Busy:
+            pass
+        except Exception:
+            log.exception("cannot compare the model with the site's own")
