@@ -79,7 +79,12 @@ def flower(setup: Setup) -> Rows:
                 return {"seconds": seconds(model), "error": error(model, data), "bytes": sent}
 
             for iterations in 10, 15, 20, 30, 45:
-                if (run := ours(iterations=iterations))["error"] <= _GOAL:
-                    yield name, "ours", f"first at 2.0%: `--iterations {iterations}`", *_cells(run)
+                if (run := ours(warmup=3, iterations=iterations))["error"] <= _GOAL:
+                    yield (
+                        name,
+                        "ours",
+                        f"first at 2.0%: `--warmup 3 --iterations {iterations}`",
+                        *_cells(run),
+                    )
                     break
             yield name, "ours", "defaults", *_cells(ours())

@@ -3,12 +3,20 @@ import os
 import pytest
 from hypothesis import settings
 
+from dksvd.sparse.threads import serial_blas
 from tests.daemons import Federation
 from tests.samples import blobs, site_tables
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_blas_thread():
+    """Test workers share the cores, and BLAS's threads spin while they wait for each other."""
+    with serial_blas():
+        yield
 
 
 @pytest.fixture

@@ -114,12 +114,7 @@ CASES = {
 }
 
 
-RENUMBERED = pytest.mark.xfail(strict=True, reason="copies of a row are numbered across groups")
-
-
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[RENUMBERED] * ("groups" in case)) for case in CASES]
-)
+@pytest.mark.parametrize("case", CASES)
 def test_one_row_moves_each_release_by_at_most_its_bound(case, monkeypatch):
     make_table, settings = CASES[case]
     table, job = make_table(), make_job(**SHORT | settings)

@@ -75,7 +75,7 @@ class _Watch:
         self.federation = federate(without(sites, held), job, observer=recorder.observe)
         recorder.attach(self.federation)
         # The state that the present step started from, and how its sites code their rows.
-        self._state, self._step = self.federation.first.state, self.federation.first.stage.step
+        self._state, self._stage = self.federation.first.state, self.federation.first.stage
         self._rows: AllRows | None = None
         self._coded: Coded | None = None
         self._histories: dict[object, History] = {}
@@ -84,7 +84,7 @@ class _Watch:
 
     def step(self) -> None:
         first = self.federation.first
-        self._step, self._coded = first.stage.step, None
+        self._stage, self._coded = first.stage, None
         self.federation.step()
         for seen in self._waiting:
             if seen.kind is Kind.ATOMS:
@@ -118,7 +118,7 @@ class _Watch:
 
     def _coding(self) -> Coded:
         if self._coded is None:
-            thinning = getattr(self._step, "keywords", {}).get("thinning", 1)
+            thinning = self._stage.thinning(self._state)
             self._coded = Coded(self.rows(), self._job, self._state, thinning)
         return self._coded
 
@@ -141,7 +141,7 @@ class _Watch:
         coded = self._coding()
         count, width = coded.atoms.shape
         sights = seen.changed(lambda vectors: vectors[: len(atoms), :width])
-        history = self._history(getattr(self._step, "func", self._step), count, width)
+        history = self._history(getattr(self._stage, "func", self._stage), count, width)
         sights += [*history.follow(atoms, sights), Sight(views.ATOMS, coded.atoms[atoms])]
         self.search.against_users(sights, atoms, coded)
         self.search.along_axes(sights, atoms, coded)

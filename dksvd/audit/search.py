@@ -39,7 +39,7 @@ class _Group:
 class Coded:
     """All rows coded as the sites code theirs in one step."""
 
-    def __init__(self, rows: AllRows, job: Job, state: State, thinning: int) -> None:
+    def __init__(self, rows: AllRows, job: Job, state: State, thinning: float) -> None:
         assert state.classifier is not None
         classifier = state.classifier
         dictionary, coded, width = classifier.dictionary, rows.embedded, classifier.embedding.width

@@ -181,4 +181,4 @@ def ksvd_stage(
     """
     sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
     step = partial(iterate, repeats=repeats, rows=rows, thinning=thinning)
-    return Stage("K-SVD", step, repeats, budget, sums, skip=shake)
+    return Stage("K-SVD", step, repeats, budget, sums, lambda state: thinning, shake)

@@ -25,11 +25,16 @@ def stages(job: Job, state: State) -> list[Stage]:
         return [start_stage(), learning, calibration_stage(prior)]
     if job.schedule == "per-atom":
         return [start_stage(), learning]
-    return [start_stage(_close_fitting), replace(learning, step=partial(_anneal, repeats=repeats))]
+    step, thinning = partial(_anneal, repeats=repeats), partial(_thinning, repeats=repeats)
+    return [start_stage(_close_fitting), replace(learning, step=step, thinning=thinning)]
 
 
 def _close_fitting(job: Job, state: State) -> Shape:
     return replace(usual_shape(job, state), order_recursive=True)
+
+
+def _thinning(state: State, repeats: int) -> float:
+    return max(1, repeats / (3 * (state.iteration + 1)))
 
 
 def _anneal(site: Site, state: State, repeats: int) -> Summing[State]:
@@ -43,4 +48,4 @@ def _anneal(site: Site, state: State, repeats: int) -> Summing[State]:
     rows = max(2048, 16 * len(state.classifier.atoms) * 8 ** (done - 0.8))
     if site.job.protected:
         rows *= 16 if site.job.epsilon else 2  # more rows, against the same noise
-    return iterate(site, state, repeats, rows, max(1, 1 / (3 * done)), stride=1.8 - 1.1 * done)
+    return iterate(site, state, repeats, rows, _thinning(state, repeats), stride=1.8 - 1.1 * done)

@@ -68,21 +68,28 @@ class _Source:
         keys = np.concatenate([np.zeros(0, np.uint64), *parts])
         keys += self.labels.astype(np.uint64) * factors[0]
         # Copies of a row are numbered, or a table of few distinct rows would lose some whole.
+        # Within their group, or removing one would move others into or out of a batch.
+        keys += self.groups
         order = np.argsort(keys, kind="stable")
         copy = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
         keys[order] += copy.astype(np.uint64) * factors[1]
         return keys
 
     @cached_property
+    def groups(self) -> np.ndarray:
+        """A hash of each row's group, or zero if it has none."""
+        table = self.encoded.table
+        if self.job.group is None:
+            return np.zeros(len(table), np.uint64)
+        groups = column_texts(table, need_column(table, self.job.group, "--group"))
+        names = [value_key(value).encode() for value in groups.values]
+        hashes = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
+        return np.frombuffer(hashes + bytes(8), np.uint64)[groups.codes]
+
+    @cached_property
     def draws(self) -> np.ndarray:
         """What decides each row's part; the rows of a group share it."""
-        keys, table = self.keys, self.encoded.table
-        if self.job.group is not None:
-            groups = column_texts(table, need_column(table, self.job.group, "--group"))
-            names = [value_key(value).encode() for value in (*groups.values, "")]
-            hashes = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
-            keys = np.where(groups.codes < 0, keys, np.frombuffer(hashes, np.uint64)[groups.codes])
-        return _uniform(keys, self.job.seed)
+        return _uniform(np.where(self.groups == 0, self.keys, self.groups), self.job.seed)
 
     def features(self, index: np.ndarray, patches: PatchFeatures | None) -> np.ndarray:
         return self.encoded.matrix(index) if patches is None else self.patched(patches)[index]

@@ -28,6 +28,8 @@ class Stage:
     repeats: int = 1
     budget: float = 1.0  # --epsilon: this stage's weight among the stages of its part of the run
     sums: int = 1  # in each step, for the estimate of a run's length
+    # What the step divides the sparsity by, so that the audit can code rows as it does.
+    thinning: Callable[[State], float] = lambda state: 1
     # The state to go on from without this step, after a dropout. None: the step cannot be missed.
     skip: Callable[[Job, State], State] | None = None
 
