@@ -15,6 +15,7 @@ from dksvd.classifier import ENERGY_FLOOR, NEVER, Classifier, softmax
 from dksvd.features.embedding import Embedding
 from dksvd.methods.block_update import USAGE_SHARE, Batch, count_usage
 from dksvd.methods.class_dictionaries import class_rates, shake
+from dksvd.methods.stopping import Snapshot, look
 from dksvd.privacy.releases import Kind, Release, clip_factors, whole_run
 from dksvd.records import Array, Record
 from dksvd.sparse.dictionary import Codes, unit_rows
@@ -40,6 +41,8 @@ class Memory(Record):
     plain: Embedding  # without the metric, so that sites need not embed their rows at each step
     atoms: Momentum | None = None
     metric: Momentum | None = None
+    best: Snapshot | None = None
+    stopped: int | None = None  # the steps that had been made when the validation rows said so
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Course:
     all_steps: int  # with those of the run's other courses, which sizes the noise
     part: Part = "train"
     learns_metric: bool = False
+    looks: tuple[int, ...] = ()  # the steps after which the validation rows may stop it
 
 
 def refine(site: Site, state: State, course: Course) -> Summing[State]:
@@ -87,7 +91,22 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     if with_metric:
         classifier, momentum = _stretch(classifier, memory.metric, total.values[summed:], rate)
         memory = memory.but(metric=momentum)
-    return state.but(classifier=classifier, memory=memory).charting("training error", usage.loss)
+    state = state.but(classifier=classifier, memory=memory).charting("training error", usage.loss)
+    if state.iteration + 1 in course.looks:
+        state = yield from _stop_if_worse(site, state, state.iteration + 1)
+    return state
+
+
+def _stop_if_worse(site: Site, state: State, steps: int) -> Summing[State]:
+    assert state.memory is not None
+    best, worse = yield from look(site, state, steps, state.memory.best)
+    if not worse:
+        return state.but(memory=state.memory.but(best=best))
+    memory = Memory(plain=state.memory.plain, best=best, stopped=steps)
+    return state.but(classifier=best.classifier, memory=memory).noting(
+        f"The validation loss rose, so refining stopped at step {steps} and went back to step "
+        f"{best.steps}."
+    )
 
 
 def _weigh(

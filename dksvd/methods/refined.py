@@ -38,14 +38,18 @@ def shape(job: Job, state: State) -> Shape:
     sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int))
     features = len(embedding.gain)
     sparsity = min(features / 2, np.clip(0.75 * math.sqrt(features), 8, 12), sizes.max())
-    penalty = min(0.1, 10 / features)  # a few atoms cannot span a wide space, so it needs less
-    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), penalty)
+    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _penalty(job, features))
+
+
+def _penalty(job: Job, features: int) -> float:
+    """A few atoms span most of a narrow space, and little of a wide one, which needs less."""
+    usual = min(0.1, 10 / features)
+    return usual if job.epsilon else max(usual, min(0.3, 6 / features))
 
 
 def _course(job: Job, state: State) -> Course:
     assert state.census is not None and state.moments is not None
     features, rows = len(state.moments.mean), state.census.training.sum()
-    sharpness = float(np.clip(1.5 * math.log2(features), 8, 12))
     if job.epsilon:
         # The noise does not shrink with the batch, and grows with the number of steps.
         steps = 20 if job.iterations is None else job.iterations
@@ -53,7 +57,11 @@ def _course(job: Job, state: State) -> Course:
     steps = int(np.clip(0.4 * math.sqrt(rows), 90, 200))
     steps = steps if job.iterations is None else job.iterations
     atoms = len(state.classifier.atoms) if state.classifier else 0
-    batch = min(max(4096, 2 * atoms), batch_limit(features))
+    # An atom moves only if enough doubtful rows use it. Narrow rows cost little.
+    ample = min(8 * atoms, 16_384) if features <= _METRIC_FEATURES else 0
+    batch = min(max(4096, 2 * atoms, ample), batch_limit(features))
+    # The penalty adds to every class's residual, which draws their logarithms together.
+    sharpness = max(min(12, 1.5 * math.log2(features)), 55 * _penalty(job, features))
     learns_metric = job.scaling == "auto" and 1 < features <= _METRIC_FEATURES
     return Course(steps, batch, 0.2, sharpness, steps, learns_metric=learns_metric)
 
@@ -64,6 +72,12 @@ def stages(job: Job, state: State) -> list[Stage]:
     returning = state.census.validation_share > _WORTH_RETURNING
     last_steps = course.steps // 3 if returning else 0
     first = replace(course, steps=course.steps - last_steps)
+    if job.iterations is None and state.census.validation_share and not job.epsilon:
+        first = replace(first, looks=tuple(max(1, first.steps * n // 4) for n in range(5)))
+    refining = contrast_stage("refining", first)
+    if state.memory and state.memory.stopped:
+        refining = replace(refining, repeats=state.memory.stopped)
+        last_steps = last_steps * state.memory.best.steps // first.steps
     # Gentle, and in a fixed metric, so that the calibration still holds afterwards.
     last = replace(
         course, steps=last_steps, rate=0.3 * course.rate, part="learning", learns_metric=False
@@ -71,7 +85,7 @@ def stages(job: Job, state: State) -> list[Stage]:
     return [
         start_stage(shape),
         ksvd_stage(job, state, warmup, rows=2 * course.rows, budget=0.3, thinning=4),
-        contrast_stage("refining", first),
+        refining,
         ridge_stage(state, "train"),
         calibration_stage(),
         contrast_stage("refining on all rows", last, budget=0.5),
