@@ -58,7 +58,7 @@ class Tally:
         if (rows := wrong + right) < max(1, 10 * noise):
             return None
         accuracy = right / rows
-        by_class = np.maximum(by_class, 0)
+        # Noise can take a recall past 1. It is clipped after the mean, which would else be low.
         recall = {
             name: float(counts[1] / counts.sum()) if counts.sum() >= max(1, 4 * noise) else None
             for name, counts in zip(self.classes, by_class, strict=True)
@@ -73,8 +73,8 @@ class Tally:
             error=wrong / rows,
             accuracy=accuracy,
             accuracy_interval=_interval(accuracy, rows, noise),
-            balanced_accuracy=None if hidden else float(np.mean(known)),
-            recall=recall,
+            balanced_accuracy=None if hidden else float(np.clip(np.mean(known), 0, 1)),
+            recall={name: value and min(1, max(0, value)) for name, value in recall.items()},
             auroc=auroc[0],
             auroc_interval=auroc[1],
             confusion=np.where(confusion > least, np.rint(confusion), 0).astype(int).tolist(),

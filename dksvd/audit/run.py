@@ -141,7 +141,9 @@ class _Watch:
         coded = self._coding()
         count, width = coded.atoms.shape
         sights = seen.changed(lambda vectors: vectors[: len(atoms), :width])
-        history = self._history(getattr(self._stage, "func", self._stage), count, width)
+        # Stages that run one function, such as refining before and after calibration, share one.
+        step = self._stage.step
+        history = self._history(getattr(step, "func", step), count, width)
         sights += [*history.follow(atoms, sights), Sight(views.ATOMS, coded.atoms[atoms])]
         self.search.against_users(sights, atoms, coded)
         self.search.along_axes(sights, atoms, coded)
