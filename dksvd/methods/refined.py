@@ -38,13 +38,20 @@ def shape(job: Job, state: State) -> Shape:
     sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int))
     features = len(embedding.gain)
     sparsity = min(features / 2, np.clip(0.75 * math.sqrt(features), 8, 12), sizes.max())
-    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _penalty(job, features))
+    return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _penalty(job, state))
 
 
-def _penalty(job: Job, features: int) -> float:
-    """A few atoms span most of a narrow space, and little of a wide one, which needs less."""
-    usual = min(0.1, 10 / features)
-    return usual if job.epsilon else max(usual, min(0.3, 6 / features))
+def _crowded(job: Job, state: State) -> bool:
+    """More classes than features: each class's atoms span much of its neighbours' space."""
+    assert state.census is not None and state.moments is not None
+    return not job.epsilon and len(state.moments.mean) < len(state.census.counts)
+
+
+def _penalty(job: Job, state: State) -> float:
+    assert state.moments is not None
+    features = len(state.moments.mean)
+    usual = min(0.1, 10 / features)  # a few atoms cannot span a wide space, so it needs less
+    return max(usual, min(0.3, 6 / features)) if _crowded(job, state) else usual
 
 
 def _course(job: Job, state: State) -> Course:
@@ -57,11 +64,13 @@ def _course(job: Job, state: State) -> Course:
     steps = int(np.clip(0.4 * math.sqrt(rows), 90, 200))
     steps = steps if job.iterations is None else job.iterations
     atoms = len(state.classifier.atoms) if state.classifier else 0
-    # An atom moves only if enough doubtful rows use it. Narrow rows cost little.
-    ample = min(8 * atoms, 16_384) if features <= _METRIC_FEATURES else 0
-    batch = min(max(4096, 2 * atoms, ample), batch_limit(features))
-    # The penalty adds to every class's residual, which draws their logarithms together.
-    sharpness = max(min(12, 1.5 * math.log2(features)), 55 * _penalty(job, features))
+    batch, sharpness = max(4096, 2 * atoms), float(np.clip(1.5 * math.log2(features), 8, 12))
+    if _crowded(job, state) and features <= _METRIC_FEATURES:
+        # An atom moves only if enough doubtful rows use it, and narrow rows cost little.
+        batch = max(batch, min(8 * atoms, 16_384))
+        # The penalty adds to every class's residual, which draws their logarithms together.
+        sharpness = max(sharpness, 55 * _penalty(job, state))
+    batch = min(batch, batch_limit(features))
     learns_metric = job.scaling == "auto" and 1 < features <= _METRIC_FEATURES
     return Course(steps, batch, 0.2, sharpness, steps, learns_metric=learns_metric)
 
