@@ -28,6 +28,7 @@ Memory = contrast.Memory
 
 _METRIC_FEATURES = 128  # the most for which a metric, of features² values, is learned
 _WORTH_RETURNING = 0.05  # a larger validation share goes back into training after calibration
+_SAFE_PASSES = 10  # a run that sees each row fewer times is not watched for overfitting
 
 
 def shape(job: Job, state: State) -> Shape:
@@ -81,7 +82,8 @@ def stages(job: Job, state: State) -> list[Stage]:
     returning = state.census.validation_share > _WORTH_RETURNING
     last_steps = course.steps // 3 if returning else 0
     first = replace(course, steps=course.steps - last_steps)
-    if job.iterations is None and state.census.validation_share and not job.epsilon:
+    repeating = course.steps * course.rows > _SAFE_PASSES * state.census.training.sum()
+    if repeating and job.iterations is None and state.census.validation_share and not job.epsilon:
         first = replace(first, looks=tuple(max(1, first.steps * n // 4) for n in range(5)))
     refining = contrast_stage("refining", first)
     if state.memory and state.memory.stopped:
