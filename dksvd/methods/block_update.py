@@ -50,10 +50,12 @@ def count_usage(
 
     active (rows, groups) marks the codes that will count in the sum that follows.
     """
-    used = (codes.value != 0) & active[:, :, None]
+    row, group = np.nonzero(active)
+    used = codes.value[row, group] != 0
     most = codes.value.shape[2] * min(2, codes.value.shape[1])
-    weights = clip_factors(np.sqrt(used.sum(axis=(1, 2))), math.sqrt(most))
-    counts = codes.per_atom(used * weights[:, None, None], atoms)
+    lengths = np.sqrt(np.bincount(row, used.sum(axis=1), len(active)))
+    weights = used * clip_factors(lengths, math.sqrt(most))[row, None]
+    counts = np.bincount(codes.index[row, group].ravel(), weights.ravel(), atoms)
     values = np.append(counts, [len(losses), np.clip(losses, 0, 1).sum(dtype=float)])
     bound, blur = math.sqrt(most + 2), whole_run(batch.passes)
     total = yield Release(Kind.USAGE, values, bound, blur, USAGE_SHARE, batch.most)

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
             logits = model.logits(table)
             ids = [column_texts(table, need_column(table, name, "--id")) for name in args.id]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
-            yield [*copied, classes[logits.argmax(axis=1)], *softmax(logits).T]
+            yield [*copied, classes[logits.argmax(axis=1)], *softmax(logits).T.astype(np.float32)]
             rows += len(table)
             unseen.update(model.unseen(table))
 
