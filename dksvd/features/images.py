@@ -111,7 +111,7 @@ def _spending(share: float, sums: Summing[Result]) -> Summing[Result]:
 def _learn_levels(planes: Planes, rows: float) -> Summing[tuple[np.ndarray, np.ndarray]]:
     """Each channel's mean pixel, and one over its standard deviation."""
     values = np.hstack([planes.brightness(), planes.contrast()])
-    found = yield from moments._moments(values, (yield from moments._ranges(values, rows)), rows)
+    found = yield from moments.measure(values, rows, values.shape[1])
     (center, contrast), spreads = found.mean.reshape(2, -1), found.spread.reshape(2, -1)
     deviation = np.sqrt(contrast**2 + (spreads**2).sum(axis=0))
     return center, 1 / np.where(deviation > 0, deviation, np.inf)

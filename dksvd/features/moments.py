@@ -34,16 +34,21 @@ def measure_columns(site: Site, state: State) -> Summing[State]:
     expected = rows * rate * (1 - state.census.test_share)
 
     numbers = len(state.encoding.columns.numbers)
-    low, high = np.zeros(width), np.ones(width)
-    if numbers:
-        low[:numbers], high[:numbers] = yield from _ranges(values[:, :numbers], expected)
-    moments = yield from _moments(values, (low, high), expected)
+    moments = yield from measure(values, expected, numbers)
     if site.sites > 1:
         _tell_owner(site, state.encoding.columns.numbers, values[:, :numbers], moments)
     return state.but(moments=moments)
 
 
 STAGE = Stage("scaling", measure_columns, sums=1 + _MOST_ZOOMS + _MOST_PASSES)
+
+
+def measure(values: np.ndarray, rows: float, numbers: int) -> Summing[Moments]:
+    """The first so many columns are numbers, and the rest 0 or 1. It spends a step's budget."""
+    low, high = np.zeros(values.shape[1]), np.ones(values.shape[1])
+    if numbers:
+        low[:numbers], high[:numbers] = yield from _ranges(values[:, :numbers], rows)
+    return (yield from _moments(values, (low, high), rows))
 
 
 def _histograms(bins: np.ndarray, present: np.ndarray, size: int, share: float) -> Summing[Sum]:
