@@ -42,7 +42,7 @@ def coding(_: Setup) -> Rows:
             partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count()),
         )
         fast[1:1] = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)
-        few = x[: rows // 10]
+        few = x[: rows // 30]
         slow = median_seconds(
             partial(dictlearn.sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
             partial(sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,16 +28,16 @@ from tests.relays import Relays
 from tests.samples import blobs, digits, site_tables
 
 
-def _command(*words: object) -> tuple[str, str]:
+# A child's peak starts from its parent's, so a small process stands between.
+_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def _command(*words: str) -> tuple[str, str]:
     """Wall time, and the peak memory of the largest process."""
-
-    def run() -> int:
-        process = subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0, words
-        return usage.ru_maxrss
-
-    wall, kilobytes = timed(run)
+    line = [sys.executable, "-c", _PEAK, *COMMAND, *words]
+    wall, kilobytes = timed(lambda: int(subprocess.check_output(line)))
     return f"{wall:.1f} s", f"{kilobytes / 1024:,.0f} MiB"
 
 
@@ -72,7 +73,6 @@ def sizes(_: Setup) -> Rows:
             x[np.arange(rows), y % features] += 4
             np.savez(data, x=x, y=y)
             case = f"{rows:,} × {features:,}, {classes}", f"{x.nbytes / 2**20:,.0f} MiB"
-            del x  # or the peak of the child would start from ours
             yield *case, "`fit`", *_command("fit", data, "--out", model)
             yield "", "", "`predict`", *_command("predict", model, data, "--out", f"{name}/p.csv")
             if rows < 10**6:

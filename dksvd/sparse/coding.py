@@ -45,7 +45,8 @@ def sparse_code(
         dictionary.code_block(block, codes.index[part], codes.value[part], codes.residual[part])
         values[part] = codes.value[part, 0] * scales[:, None] / atom_lengths[index[part]]
 
-    map_blocks(work, len(rows), 512)
+    # Under a small dictionary a short block is done sooner than Python can hand out the next.
+    map_blocks(work, len(rows), int(np.clip(2**25 // given.size, 512, 2048)))
     starts = np.arange(len(rows) + 1) * sparsity
     matrix = csr_matrix((values.ravel(), index.ravel(), starts), (len(rows), len(given)))
     matrix.eliminate_zeros()
