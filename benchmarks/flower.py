@@ -37,7 +37,7 @@ def _fedavg(setup: Setup, data: datasets.Split, scheme: str) -> list[dict[str, f
             script = str(Path(__file__).with_name("flower_peer.py"))
             process = subprocess.Popen(
                 [setup.flower_python, "-P", script, folder, str(port), *client],
-                env=os.environ | _QUIET | {"FLWR_HOME": folder},
+                env=os.environ | _QUIET | {"FLWR_HOME": folder, "PARTITION": scheme},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
             )

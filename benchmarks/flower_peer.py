@@ -5,6 +5,7 @@ FOLDER holds test.npz and the clients' 0.npz, 1.npz, ... The server prints a JSO
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,11 +15,17 @@ import flwr
 import numpy as np
 from sklearn.neural_network import MLPClassifier
 
-CLIENTS, ROUNDS = 10, 60
+CLIENTS = 10
+# The best of three settings for each, on held-out training rows. Adam drifts on skewed clients.
+SETTINGS = {
+    "iid": (60, {"solver": "adam", "learning_rate_init": 0.003}),
+    "shards": (100, {"solver": "sgd", "learning_rate_init": 0.03, "momentum": 0.9}),
+}
+ROUNDS, OPTIMISER = SETTINGS[os.environ.get("PARTITION", "iid")]
 
 
 def network(x: np.ndarray, y: np.ndarray, seed: int) -> MLPClassifier:
-    fresh = MLPClassifier((200, 200), batch_size=128, learning_rate_init=3e-3, random_state=seed)
+    fresh = MLPClassifier((200, 200), batch_size=128, random_state=seed, **OPTIMISER)
     return fresh.partial_fit(x[:128], y[:128], classes=np.arange(10))
 
 

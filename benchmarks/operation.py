@@ -27,7 +27,6 @@ from tests.faults import run_with_faults
 from tests.relays import Relays
 from tests.samples import blobs, digits, site_tables
 
-
 # A child's peak starts from its parent's, so a small process stands between.
 _PEAK = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
