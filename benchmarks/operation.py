@@ -117,18 +117,15 @@ def faults(_: Setup) -> Rows:
     tables = site_tables(*blobs(4000, features=40, classes=5), 4)
     settings = {"method": "dksvd", "atoms": 100, "iterations": 300, "protection": "none"}
     expected = run_in_process(federate(tables, make_job(**settings))).fingerprint
-    yield "faults", "jobs", "finished with the undisturbed bits", "recoveries", "time"
+    yield "faults", "jobs", "finished with the undisturbed bits", "recoveries"
     with (
         tempfile.TemporaryDirectory() as name,
         ProcessFederation(Path(name), tables, least_protection="none") as sites,
     ):
-        wall, (outcomes, struck) = timed(
-            lambda: run_with_faults(sites, settings, 55, 0, longest=16)
-        )
+        outcomes, struck = run_with_faults(sites, settings, 55, seed=0, longest=16)
     yield (
         ", ".join(f"{count} × {kind}" for kind, count in sorted(struck.items())),
         len(outcomes),
         sum(outcome.model.fingerprint == expected for outcome in outcomes),
         sum(outcome.run.recoveries for outcome in outcomes),
-        f"{wall:.0f} s",
     )

@@ -1,4 +1,6 @@
 import os
+import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -17,6 +19,13 @@ def one_blas_thread():
     """Test workers share the cores, and BLAS's threads spin while they wait for each other."""
     with serial_blas():
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_secrets(monkeypatch):
+    """In-memory sites draw their noise from a seeded stream, so a test's result repeats."""
+    stream = SimpleNamespace(token_bytes=random.Random(0).randbytes)
+    monkeypatch.setattr("dksvd.training.local.secrets", stream)
 
 
 @pytest.fixture
