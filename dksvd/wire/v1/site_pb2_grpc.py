@@ -75,7 +75,7 @@ class SiteServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Check(self, request, context):
-        """Coordinator only. What Join would answer, and which peers this site can reach. Changes nothing.
+        """Coordinator only. What Join would answer, and which peers this site can reach. Starts nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
