@@ -22,6 +22,7 @@ from dksvd.training.stage import Stage, Summing, shared_random
 from dksvd.training.state import State
 
 SCHEDULES = {"block": block_update, "per-atom": per_atom_update}
+_LEAST_USERS = 48  # of the average atom, in a thinned warm-up
 _ROWS_PER_ATOM = 8  # support: with fewer, atoms would come to resemble single rows
 
 
@@ -172,13 +173,17 @@ def ksvd_stage(
     repeats: int,
     rows: float = math.inf,
     budget: float = 1.0,
-    thinning: int = 1,
+    thinning: float = 1,
 ) -> Stage:
     """Iterations of per-class K-SVD on state.classifier, each on about so many rows.
 
     thinning divides the sparsity. With few atoms a row, each atom comes to look like its class;
-    with many, atoms become strokes that all classes share.
+    with many, atoms become strokes that all classes share. But a thinly used atom can settle on one
+    outlying row, so protection keeps enough of the sparsity for each atom to have many users.
     """
+    if job.protected and state.classifier and state.census:
+        rows_an_atom = state.census.training.sum() / len(state.classifier.atoms)
+        thinning = np.clip(rows_an_atom * state.classifier.sparsity / _LEAST_USERS, 1, thinning)
     sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
     step = partial(iterate, repeats=repeats, rows=rows, thinning=thinning)
     return Stage("K-SVD", step, repeats, budget, sums, lambda state: thinning, shake)
