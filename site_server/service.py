@@ -184,7 +184,7 @@ class SiteService(SiteServicer):
                     self.host.audit.record("sent", run=epoch.run, bytes=epoch.links.sent)
             self.host.metrics.add("epochs", "finished" if epoch.model else "unfinished")
             with self._changed:
-                self._epoch = None
+                self._epoch, self._end_call = None, lambda: None  # it would keep the rows' caches
                 self._changed.notify_all()
             if epoch.model and self.host.compare_alone:
                 threading.Thread(target=self._compare, args=(epoch,), daemon=False).start()

@@ -68,9 +68,11 @@ def test_daemons_give_the_bits_of_in_memory_sites(tmp_path, settings):
 @pytest.mark.parametrize(
     "settings", [{}, {"epsilon": 8}, {"topology": "star", "method": "refined"}]
 )
-def test_protected_daemons_all_hold_the_same_file(federation, settings):
-    model = federation.train(**QUICK | settings).model
-    files = {(federation.root / site / "model.dksvd").read_bytes() for site in federation.tables}
+def test_protected_daemons_all_hold_the_same_file(tmp_path, settings):
+    # Enough rows that no draw of the noise under epsilon spoils the model.
+    with Federation(tmp_path, site_tables(*blobs(6000), 3)) as federation:
+        model = federation.train(**QUICK | settings).model
+    files = {(tmp_path / site / "model.dksvd").read_bytes() for site in federation.tables}
     assert files == {model.to_bytes()}
     x, y = blobs(seed=1)
     assert (model.predict(x) == y).mean() > 0.9

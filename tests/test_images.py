@@ -99,9 +99,9 @@ def test_a_row_does_not_depend_on_its_block(model):
 
 @pytest.mark.parametrize("method", ["refined", "dksvd", "ksvd"])
 def test_patches_beat_pixels_on_textures(method):
-    settings, test = {"method": method, "iterations": 6}, stripes(300, seed=1)
-    patched = train(*stripes(300), **settings)
-    raw = train(*stripes(300), features="raw", **settings)
+    settings, test = {"method": method, "iterations": 6}, stripes(300, (24, 24, 1), seed=1)
+    patched = train(*stripes(120, (24, 24, 1)), **settings)
+    raw = train(*stripes(120, (24, 24, 1)), features="raw", **settings)
     assert raw.patches is None
     assert any("atoms of 4×4 patches" in note for note in patched.notes)
     assert error(patched, *test) < min(0.03, error(raw, *test))

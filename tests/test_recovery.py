@@ -196,17 +196,18 @@ def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
 
 
 def test_a_daemon_serves_job_after_job_without_growing(four):
-    def size():
+    def states():
         gc.collect()
-        states = sum(type(thing) is State for thing in gc.get_objects())
-        return states, len(list(four.root.glob("*/run/*")))
+        return sum(type(thing) is State for thing in gc.get_objects())
 
-    four.train(**PLAIN)
-    wait_until(lambda: not any(daemon._service._epoch for daemon in four.running.values()))
-    before, threads = size(), threading.active_count()
-    for _ in range(6):
+    before, threads = states(), threading.active_count()
+    for _ in range(7):
         four.train(**PLAIN)
-    wait_until(lambda: size() <= before and threading.active_count() <= threads + 12, 20)
+    # Each site keeps its last two states and checkpoints, and a few idle threads.
+    wait_until(
+        lambda: states() <= before + 2 * 4 and threading.active_count() <= threads + 6 * 4, 20
+    )
+    assert len(list(four.root.glob("*/run/*.checkpoint"))) <= 2 * 4
 
 
 def test_processes_killed_frozen_and_cut_at_random_give_the_undisturbed_bits(tmp_path):
