@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from dksvd.data.table import Table, Texts, name_key, positions, value_key
+from dksvd.data.table import Table, Texts, find_place, name_key, positions, value_key
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.limits import MOST_CATEGORIES, MOST_CLASSES, MOST_FEATURES
@@ -56,12 +56,11 @@ def column_names(table: Table) -> tuple[str, ...]:
 
 def find_column(table: Table, wanted: str, by_position: bool = True) -> str | None:
     """The table's own spelling of a column given by name or, failing that, by position."""
-    names, key = column_names(table), name_key(wanted)
-    for name in (*table.texts, *names):
-        if name_key(name) == key:
-            return name
-    place = int(key) if by_position and key.removeprefix("-").isdecimal() else 0
-    return names[place - 1 if place > 0 else place] if 1 <= abs(place) <= len(names) else None
+    # Text columns first: a label is among them, and a table may have thousands of numbers.
+    for names, counted in (tuple(table.texts), False), (column_names(table), by_position):
+        if (place := find_place(names, wanted, counted)) is not None:
+            return names[place]
+    return None
 
 
 def need_column(table: Table, wanted: str, option: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from functools import lru_cache
@@ -15,6 +16,16 @@ ARRAY_LABEL = "y"
 def name_key(name: str) -> str:
     """What two spellings of one column name share: case and spacing do not count."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def find_place(names: Sequence[str], wanted: str, by_position: bool = True) -> int | None:
+    """Where a column is, by name or else by position among the named ones: 1 is first, -1 last."""
+    key, places = name_key(wanted), [place for place, name in enumerate(names) if name]
+    for place in places:
+        if name_key(names[place]) == key:
+            return place
+    position = int(key) if by_position and key.removeprefix("-").isdecimal() else 0
+    return places[position - (position > 0)] if 1 <= abs(position) <= len(places) else None
 
 
 def value_key(value: object) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from dksvd.data.table import name_key
+from dksvd.data.table import find_place
 from dksvd.errors import DksvdError
 
 
@@ -43,12 +43,8 @@ class Reading(BaseModel, frozen=True, extra="forbid"):
 
 
 def place_of(column: str, names: Sequence[str], source: str) -> int:
-    """Where a column is, by name or else by position among the named ones: 1 is first, -1 last."""
-    key, places = name_key(column), [place for place, name in enumerate(names) if name]
-    for place in places:
-        if name_key(names[place]) == key:
-            return place
-    if key.removeprefix("-").isdecimal() and 1 <= abs(position := int(key)) <= len(places):
-        return places[position - 1 if position > 0 else position]
-    shown = ", ".join(repr(names[place]) for place in places[:20]) + ", …" * (len(places) > 20)
+    if (place := find_place(names, column)) is not None:
+        return place
+    named = [name for name in names if name]
+    shown = ", ".join(map(repr, named[:20])) + ", …" * (len(named) > 20)
     raise DksvdError(f"{source} has no column {column!r}. Its columns are {shown}.")
