@@ -299,3 +299,11 @@ def test_reading_needs_neither_pandas_nor_pyarrow(save, tmp_path):
     )
     command = [sys.executable, "-c", script, save(CLEAN), tmp_path / "a.parquet"]
     assert subprocess.check_output(command, text=True) == "[3, 1]\n"
+
+
+@pytest.mark.parametrize("first", ["Ann,<5,41,ill", "Ann,?,?,kuru"])
+def test_an_odd_first_row_is_not_taken_for_column_names(tmp_path, first):
+    rows = [f"P{n},{n},{n + 20},{['ill', 'well'][n % 2]}" for n in range(60)]
+    (tmp_path / "rows.csv").write_text("\n".join([first, *rows]))
+    with pytest.raises(DksvdError, match="--no-header"):
+        read_table(tmp_path / "rows.csv")

@@ -130,12 +130,14 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
     words = [place for place, cell in enumerate(first) if cell and place not in numbers]
     new = [place for place in words if first[place] not in column(place)]
     over_numbers = sum(map(holds_numbers, new))
+    # Column names leave the site, so a row with any mark of data is not taken for them unasked.
     if over_numbers and over_numbers >= len(numbers):
-        return True
+        return None if numbers and len(new) < len(words) else True
     if len(new) < len(words):  # A word recurs in its column, as a category does.
         return None if not numbers and 2 * len(new) > len(words) else False
     if not numbers:
-        return bool(words)
+        gap = any(holds_numbers(place) for place in range(1, len(first)) if not first[place])
+        return None if words and gap else bool(words)
 
     digits = list(numbers.values())
     counting = any(digits == [str(n + base) for n in range(len(digits))] for base in (0, 1))
