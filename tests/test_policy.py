@@ -27,6 +27,9 @@ def test_the_template_is_the_default_policy():
 
 
 def test_each_rule_refuses_by_name_and_nothing_is_sent(federation):
+    # Only s1 objects, so it has read each policy before the next one is written.
+    for site in "s0", "s2":
+        federation.set_policy(site, least_protection="none", allow_dropouts=True)
     for policy, settings, cause in [
         ({}, {"protection": "none"}, 'least_protection = "none"'),
         ({"least_sites": 4}, {}, "needs 4 sites"),
@@ -39,11 +42,10 @@ def test_each_rule_refuses_by_name_and_nothing_is_sent(federation):
         ({"most_atoms": 10}, {}, "10 atoms"),
         ({"most_iterations": 5}, {}, "5 iterations"),
         ({"most_atoms": 50}, {"epsilon": 8, "atoms": None}, "needs --atoms"),
-        ({}, {"classes": "p,q"}, "a class of this job"),
         ({"most_memory_mb": 100}, {"atoms": 8000}, "would need about"),
+        ({}, {"classes": "p,q"}, "a class of this job"),
     ]:
-        for site in federation.tables:
-            federation.set_policy(site, **policy)
+        federation.set_policy("s1", **policy)
         with pytest.raises(DksvdError, match=cause):
             federation.train(**QUICK | settings)
     assert {entry["event"] for entry in federation.audit("s1")} <= {"asked", "refused"}
