@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dksvd.sparse.kernels import aligned, kernel
+from dksvd.sparse.compiling import aligned, kernel
 from dksvd.sparse.lanes import LANES, if_greater, load, spread, store
 
 

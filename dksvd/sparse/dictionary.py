@@ -5,8 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from dksvd.sparse.kernels import add_pull, aligned, pursue
+from dksvd.sparse.compiling import aligned
 from dksvd.sparse.lanes import LANES
+from dksvd.sparse.pull import add_pull
+from dksvd.sparse.pursuit import pursue
 from dksvd.sparse.threads import map_blocks, serial_blas
 
 _BLOCK_ROWS = 512

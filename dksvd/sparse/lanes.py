@@ -15,6 +15,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 32
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_PLACES = _VECTOR([float(lane) for lane in range(LANES)])
 _INT = ir.IntType(32)
 
 
@@ -36,12 +37,16 @@ def _spread(builder: Any, number: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
 
 
-def _reduce(builder: Any, name: str, vector: Any) -> Any:
-    kind = ir.FunctionType(ir.FloatType(), [_VECTOR])
-    function = get_or_insert_function(
-        builder.module, kind, f"llvm.vector.reduce.{name}.v{LANES}f32"
+def _call(builder: Any, name: str, result: Any, given: list[Any], **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in given])
+    return builder.call(
+        get_or_insert_function(builder.module, kind, f"llvm.{name}"), given, **flags
     )
-    return builder.call(function, [vector], fastmath=("fast",))
+
+
+def _reduce(builder: Any, name: str, vector: Any) -> Any:
+    name = f"vector.reduce.{name}.v{LANES}f32"
+    return _call(builder, name, ir.FloatType(), [vector], fastmath=("fast",))
 
 
 @intrinsic
@@ -52,6 +57,19 @@ def load(_: Any, array: Any, offset: Any) -> Any:
         return builder.load(_address(context, builder, signature, args), align=4)
 
     return _lanes(array, types.int64), build
+
+
+@intrinsic
+def load_first(_: Any, array: Any, offset: Any, count: Any) -> Any:
+    """As load, but only so many values are read, and the other lanes are zero."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wanted = builder.fcmp_ordered("<", _PLACES, _spread(builder, args[2]))
+        address = _address(context, builder, signature, args)
+        given = [address, _INT(4), wanted, _VECTOR(None)]
+        return _call(builder, f"masked.load.v{LANES}f32.p0", _VECTOR, given)
+
+    return _lanes(array, types.int64, types.float32), build
 
 
 @intrinsic
@@ -77,15 +95,15 @@ def if_greater(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def first_best(_: Any, scores: Any, offsets: Any) -> Any:
-    """The least offset + lane among the lanes with the highest score."""
+def best_place(_: Any, scores: Any, offsets: Any) -> Any:
+    """Offset + lane, for the first lane with the highest score."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         top = _spread(builder, _reduce(builder, "fmax", args[0]))
-        places = builder.fadd(args[1], _VECTOR([float(lane) for lane in range(LANES)]))
-        beaten = builder.fcmp_ordered("<", args[0], top)
-        first = _reduce(builder, "fmin", builder.select(beaten, _VECTOR(2.0**24), places))
-        return builder.fptosi(first, ir.IntType(64))
+        unbeaten = builder.bitcast(builder.fcmp_unordered(">=", args[0], top), _INT)
+        lane = builder.cttz(unbeaten, ir.IntType(1)(1))
+        offset = builder.fptosi(builder.extract_element(args[1], lane), _INT)
+        return builder.zext(builder.add(offset, lane), ir.IntType(64))
 
     return types.int64(_lanes, _lanes), build
 
