@@ -56,9 +56,17 @@ def statuses(folder: Folder, addresses: Mapping[str, str]) -> dict[str, pb.SiteS
     return _ask_all(folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10))
 
 
+def _dead_edge(a: str, b: str, from_a: str, from_b: str) -> Finding:
+    causes = f"from both, {from_a}"
+    if from_a != from_b:
+        causes = f"from {a}, {from_a}; from {b}, {from_b}"
+    text = f"neither end reaches the other ({causes}; or take the edge out of --topology)"
+    return Finding(f"{a}-{b}", text)
+
+
 def check(folder: Folder, job: Job, model_copy: bool) -> tuple[list[Finding], list[Opening]]:
     roster = folder.roster()
-    addresses = {member.name: member.address for member in roster.site}
+    addresses = roster.addresses
     graph = build_graph(list(addresses), job)
     plan = make_plan(graph, job)
     join = join_command(Journal.begin(job, tuple(addresses), model_copy))
@@ -78,8 +86,7 @@ def check(folder: Folder, job: Job, model_copy: bool) -> tuple[list[Finding], li
             findings.append(Finding(site, f"{ROSTER_DIFFERS}: give all the same roster"))
     for a, b in graph.edges:
         if b in unreachable.get(a, ()) and a in unreachable.get(b, ()):
-            text = f"neither end reaches the other (from {a}, {unreachable[a][b]}; or take the edge"
-            findings.append(Finding(f"{a}-{b}", f"{text} out of --topology)"))
+            findings.append(_dead_edge(a, b, unreachable[a][b], unreachable[b][a]))
     try:
         if offers:
             agree(offers, job)

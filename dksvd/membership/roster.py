@@ -74,6 +74,10 @@ class Roster(Record):
         return {member.name: member for member in self.site}
 
     @property
+    def addresses(self) -> dict[str, str]:
+        return {member.name: member.address for member in self.site}
+
+    @property
     def pins(self) -> dict[str, str]:
         """The TLS key of each member, the coordinator among them."""
         return {m.name: m.tls_key for m in self.site} | {COORDINATOR: self.coordinator_tls_key}

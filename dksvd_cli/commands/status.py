@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder = Folder(args.folder)
-    addresses = {member.name: member.address for member in folder.roster().site}
+    addresses = folder.roster().addresses
     if folder.name != COORDINATOR:
         addresses = {folder.name: args.at or addresses.get(folder.name, "")}
     sites: dict[str, Any] = {}
