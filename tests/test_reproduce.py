@@ -9,7 +9,8 @@ from PIL import Image
 from dksvd_cli.commands import reproduce
 from dksvd_cli.main import main
 from dksvd_cli.paper.digits import downsampled, fetch_digits, read_digits
-from dksvd_cli.paper.fold import distance, make_folds
+from dksvd_cli.paper.distances import distance
+from dksvd_cli.paper.fold import make_folds
 from dksvd_cli.paper.results import Errors
 from dksvd_cli.paper.setting import FULL, Setting
 from tests.samples import digits

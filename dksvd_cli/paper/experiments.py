@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from coordinator.simulation import federate
-from dksvd.training.local import LocalFederation
-from dksvd_cli.paper.fold import dictionaries, distance, make_folds
+from dksvd_cli.paper.distances import dictionaries, follow
+from dksvd_cli.paper.fold import make_folds
 from dksvd_cli.paper.results import Cost, Distances, Errors, Results, Spread
 from dksvd_cli.paper.setting import SPLITS, Setting
 
@@ -32,7 +32,7 @@ def run_experiments(x: np.ndarray, y: np.ndarray, setting: Setting, tell: Tell) 
             sites = fold.sites(setting.sites, split)
             cloud = federate(sites, cloud_job)
             if split == "balanced":
-                far, apart = _follow(cloud, path)
+                far, apart = follow(cloud, path)
                 to_centralised.append(far)
                 between_sites.append(apart)
             else:
@@ -72,16 +72,6 @@ def with_per_atom(x: np.ndarray, y: np.ndarray, results: Results) -> Results:
     """Its sums are exact, since each round of gossip would take as long as they do in all."""
     cost = _cost(x, y, results.setting, schedule="per-atom")
     return results.but(costs=results.costs | {"per-atom, exact": cost})
-
-
-def _follow(cloud: LocalFederation, path: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Train, and give each site's distances from path and from the first site, by iteration."""
-    steps = [
-        (distance(sites, centralised), distance(sites[1:], sites[0]))
-        for sites, centralised in zip(dictionaries(cloud), path, strict=True)
-    ]
-    far, apart = (np.transpose(series) for series in zip(*steps, strict=True))
-    return far, apart
 
 
 def _cost(x: np.ndarray, y: np.ndarray, setting: Setting, **changes: str) -> Cost:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
@@ -77,24 +76,3 @@ def make_folds(x: np.ndarray, y: np.ndarray, setting: Setting) -> Iterator[Fold]
     for number, (train, test) in enumerate(StratifiedKFold(FOLDS).split(x, y)):
         if number < setting.folds:
             yield Fold(number, x[train], y[train], x[test], y[test])
-
-
-def dictionaries(federation: LocalFederation) -> Iterator[np.ndarray]:
-    """Train to the end, and yield every site's dictionary as (sites, atoms, values).
-
-    That is D at the start and after each iteration of the warm-up, then D̂ after each of D-KSVD.
-    """
-    while not federation.first.finished:
-        stage = federation.first.stage.name
-        federation.step()
-        states: list[Any] = [trainer.state for trainer in federation.trainers.values()]
-        if stage in ("first atoms", "K-SVD"):
-            yield np.stack([state.classifier.atoms for state in states])
-        elif stage == "D-KSVD":
-            yield np.stack([state.memory.stacked for state in states])
-
-
-def distance(sites: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Eq. 14 for each site. An atom and its negative are the same atom, so signs are aligned."""
-    apart = [((sites - signed) ** 2).sum(axis=-1) for signed in (other, -other)]
-    return np.minimum(*apart).mean(axis=-1)

@@ -5,12 +5,11 @@ import re
 from xml.etree.ElementTree import Element
 
 import numpy as np
-from scipy.ndimage import gaussian_filter
 
-from dksvd.features.embedding import Embedding
-from dksvd.features.patches import LEAST_SIDE, SIDE, Describer, ImageShape, PatchFeatures
+from dksvd.features.patches import LEAST_SIDE, SIDE, ImageShape
 from dksvd.model import Model
 from dksvd.sparse.dictionary import unit_rows
+from dksvd_cli.report.inversion import likely_images
 from dksvd_cli.report.markup import aside, png_address, section, shades, shortened, tag
 
 _MOST_CLASSES_PICTURED, _MOST_CLASSES_MAPPED, _MOST_COLUMNS = 100, 20, 60
@@ -77,7 +76,7 @@ def _pictures(model: Model, shape: ImageShape) -> list[Element]:
         words += f" {_COLOURS}"
     patches = []
     if model.patches:
-        groups = _likely_images(model.patches, model.classifier.embedding, groups)
+        groups = likely_images(model.patches, model.classifier.embedding, groups)
         words += (
             " They are atoms of the image features, so each picture is a blurred estimate of an "
             "image with those features."
@@ -87,31 +86,6 @@ def _pictures(model: Model, shape: ImageShape) -> list[Element]:
         patches = [_strip(name, planes.transpose(0, 2, 3, 1))]
     strips = [_strip(name, atoms.reshape(-1, *shape)) for name, atoms in groups.items()]
     return [tag("div", *strips, class_="strips"), aside(words), *patches]
-
-
-def _likely_images(patches: PatchFeatures, embedding: Embedding, groups: Groups) -> Groups:
-    """Undo the PCA, then go from descriptions back to pixels."""
-    to_description, to_pixels = np.linalg.pinv(patches.axes), _decoder(patches)
-    usual_length = math.sqrt(patches.width) / np.where(embedding.gain > 0, embedding.gain, np.inf)
-    images = {}
-    for name, atoms in groups.items():
-        pixels = (patches.mean + unit_rows(atoms) * usual_length @ to_description) @ to_pixels
-        images[name] = pixels - np.median(pixels, axis=1, keepdims=True)
-    return images
-
-
-def _decoder(patches: PatchFeatures) -> np.ndarray:
-    """(description, pixels): a ridge regression on smooth random images."""
-    shape, count = patches.shape, min(2048, 2**23 // math.prod(patches.shape))
-    white = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
-    images = gaussian_filter(white, (0, shape[0] / 20, shape[1] / 20, 0))
-    swing = images / images.std() / np.where(patches.gain > 0, patches.gain, 1)
-    describe = Describer(shape, patches.atoms, patches.center, patches.gain)
-    # Only the part of a description that turns with the image's sign can tell light from dark.
-    signed = describe(patches.center + swing) - describe(patches.center - swing)
-    gram = signed.T @ signed
-    penalty = (gram.trace() / len(gram) or 1) * np.eye(len(gram))
-    return np.linalg.solve(gram + penalty, signed.T) @ images.reshape(count, -1)
 
 
 def _strip(name: str, images: np.ndarray) -> Element:
