@@ -26,7 +26,7 @@ def parse_site(text: str) -> tuple[str, str]:
     return check_name(name.strip()), check_address(address.strip())
 
 
-def prepare(folder: Path, name: str, address: str | None) -> Request:
+def prepare_member(folder: Path, name: str, address: str | None) -> Request:
     request = make_request(folder, name, address)
     if name != COORDINATOR and not (folder / POLICY).exists():
         (folder / POLICY).write_text(Policy.template(), "utf-8")
@@ -43,11 +43,11 @@ def provision(out: Path, addresses: Mapping[str, str]) -> list[str]:
     authority = Authority(out / AUTHORITY) if known else Authority.create(out / AUTHORITY)
     roster, new = authority.roster(), []
     if roster.coordinator_tls_key == NO_KEY:
-        authority.sign(prepare(out / COORDINATOR, COORDINATOR, None), out / COORDINATOR)
+        authority.sign(prepare_member(out / COORDINATOR, COORDINATOR, None), out / COORDINATOR)
         new.append(COORDINATOR)
     for name, address in addresses.items():
         if name not in roster.members:
-            authority.sign(prepare(out / name, name, address), out / name)
+            authority.sign(prepare_member(out / name, name, address), out / name)
             new.append(name)
     members = authority.roster().members
     changed = [

@@ -64,7 +64,17 @@ def issue(
     authority: ec.EllipticCurvePrivateKey, name: str, key: CertificatePublicKeyTypes, days: float
 ) -> bytes:
     now, root = datetime.now(UTC), name == AUTHORITY
-    usage = x509.KeyUsage(not root, False, False, False, False, root, root, False, False)
+    usage = x509.KeyUsage(
+        digital_signature=not root,
+        key_cert_sign=root,
+        crl_sign=root,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key())
     builder = (
         x509.CertificateBuilder()

@@ -48,7 +48,7 @@ class Folder:
         self.authority = (self.path / CA_CERTIFICATE).read_bytes()
         try:
             self.identity = Identity.of(self.certificate)
-            Identity.of(self.authority)
+            Identity.of(self.authority)  # gRPC would not say what is wrong with a damaged one
         except ValueError:
             raise DksvdError(f"a .crt file in {self.path} is not a certificate in PEM") from None
         if role and self.identity.role != role:

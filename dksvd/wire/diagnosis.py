@@ -10,7 +10,7 @@ from dksvd.membership.certificates import tls_name
 from dksvd.membership.folder import CA_CERTIFICATE, TLS_CERTIFICATE, TLS_KEY, Folder
 from dksvd.membership.roster import split_address
 
-_SECONDS = 2
+_HANDSHAKE_SECONDS = 2
 _EXPIRED, _NOT_YET_VALID, _OTHER_NAME = 10, 9, 62  # OpenSSL's verification codes
 
 
@@ -34,7 +34,7 @@ def diagnose(folder: Folder, site: str, address: str, error: grpc.RpcError) -> D
     context.set_alpn_protocols(["h2"])
     try:
         with (
-            socket.create_connection(split_address(address), _SECONDS) as plain,
+            socket.create_connection(split_address(address), _HANDSHAKE_SECONDS) as plain,
             context.wrap_socket(plain, server_hostname=tls_name(site)) as secured,
         ):
             secured.recv(1)

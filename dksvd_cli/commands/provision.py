@@ -2,6 +2,7 @@ import argparse
 from pathlib import Path
 
 from dksvd.errors import DksvdError
+from dksvd.membership.roster import COORDINATOR
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, provision
 
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> None:
     lines = [
         f"New folders in {args.out}: {', '.join(new) or 'none'}.",
         "Give each member its own folder alone, and keep authority/ away from all of them.",
-        "Members that already have theirs need the new authority/roster.toml.",
     ]
-    show(args.json, {"out": str(args.out), "new": new}, lines[: 2 if "coordinator" in new else 3])
+    if COORDINATOR not in new:
+        lines.append("Members that already have theirs need the new authority/roster.toml.")
+    show(args.json, {"out": str(args.out), "new": new}, lines)

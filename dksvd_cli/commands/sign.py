@@ -4,6 +4,7 @@ from pathlib import Path
 from dksvd.errors import DksvdError
 from dksvd.membership.certificates import VALID_DAYS
 from dksvd.membership.enrolment import Authority, Request
+from dksvd.membership.folder import ROSTER
 from dksvd.settings_files import read_settings
 from dksvd_cli.output import show
 
@@ -23,6 +24,6 @@ def run(args: argparse.Namespace) -> None:
     Authority(args.authority).sign(request, args.out, args.days, args.replace)
     lines = [
         f"Signed {request.name}. Copy the files in {args.out} into its folder.",
-        f"If it is new or has new keys, every member needs {args.authority / 'roster.toml'}.",
+        f"If it is new or has new keys, every member needs {args.authority / ROSTER}.",
     ]
     show(args.json, {"name": request.name, "out": str(args.out)}, lines)

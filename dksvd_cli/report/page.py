@@ -1,5 +1,6 @@
 """The whole page, and its parts that are only words."""
 
+from collections.abc import Iterable
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
@@ -11,7 +12,7 @@ from dksvd_cli.report.federation import federation_section
 from dksvd_cli.report.markup import aside, counted, folded, section, table, tag
 from dksvd_cli.report.scores import scores_section
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_NO_NETWORK_NO_SCRIPT = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def render(model: Model, name: str) -> str:
@@ -20,7 +21,7 @@ def render(model: Model, name: str) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", http_equiv="Content-Security-Policy", content=_NO_NETWORK_NO_SCRIPT),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{name}: model report"),
         style,
@@ -43,7 +44,7 @@ def render(model: Model, name: str) -> str:
     )
 
 
-def _listed(items: tuple[str, ...] | list[str]) -> Element:
+def _listed(items: Iterable[str]) -> Element:
     return tag("ul", *(tag("li", item) for item in items))
 
 
