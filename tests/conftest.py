@@ -1,16 +1,24 @@
 import os
-import random
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from dksvd.sparse.threads import serial_blas
-from tests.daemons import Federation
+from dksvd.training.warm_up import warm_up
+from tests.daemons import Federation, reserved_ports
 from tests.samples import blobs, site_tables
+from tests.seeding import seeded_secrets
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 
@@ -21,11 +29,40 @@ def one_blas_thread():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def compiled_kernels():
+    """Or whichever test came first would compile them against the deadline of its call."""
+    warm_up()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def seeded_module():
+    """A module's own fixtures are made before those of a test."""
+    with seeded_secrets():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def seeded_secrets(monkeypatch):
-    """In-memory sites draw their noise from a seeded stream, so a test's result repeats."""
-    stream = SimpleNamespace(token_bytes=random.Random(0).randbytes)
-    monkeypatch.setattr("dksvd.training.local.secrets", stream)
+def seeded_test():
+    with seeded_secrets():
+        yield
+
+
+@pytest.fixture
+def seeded_children(tmp_path_factory, monkeypatch):
+    """Seeds every Python process that the test starts, and the daemons that those start."""
+    folder = tmp_path_factory.mktemp("seeding")
+    (folder / "sitecustomize.py").write_text(
+        "from tests.seeding import seeded_secrets\n(held := seeded_secrets()).__enter__()\n"
+    )
+    for path in Path(__file__).parents[1], folder:
+        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True)
+def released_ports():
+    with reserved_ports:
+        yield
 
 
 @pytest.fixture

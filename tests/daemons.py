@@ -11,15 +11,17 @@ import numpy as np
 
 from coordinator.preflight import statuses
 from coordinator.training import train
-from dksvd.membership.folder import Folder
+from dksvd.membership.folder import ROSTER, Folder
 from dksvd.settings_files import toml_lines
-from dksvd.wire.diagnosis import Diagnosis
+from dksvd.storage import write_atomically
+from dksvd.wire.v1 import site_pb2 as pb
 from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
 from site_server.host import Host
-from site_server.policy import Policy
+from site_server.policy import POLICY, Policy
 
 COMMAND = [sys.executable, "-m", "dksvd_cli"]
+reserved_ports = ExitStack()
 
 
 def dksvd(*words, **options):
@@ -35,12 +37,18 @@ def wait_until(condition, seconds=90):
     return result
 
 
-def free_addresses(count):
-    """On a loopback address that outgoing calls do not use, so none of them takes the port."""
-    with ExitStack() as stack:
-        host = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"
-        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
-        return [f"{host}:{held.getsockname()[1]}" for held in sockets]
+def free_address():
+    """An address that nothing listens on, and that no other process is given until the test ends.
+
+    Linux lets a server bind a port that is held like this, and hands it to nobody else.
+    """
+    holder = reserved_ports.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{holder.getsockname()[1]}"
+    if sys.platform != "linux":
+        holder.close()
+    return address
 
 
 class Federation:
@@ -48,14 +56,20 @@ class Federation:
 
     def __init__(self, root, tables, **policy):
         self.root, self.tables, self.running = root, dict(tables), {}
-        self.addresses = dict(zip(tables, free_addresses(len(tables)), strict=True))
+        self.addresses = {site: free_address() for site in tables}
         self.coordinator = root / "coordinator"
         provision(root, self.addresses)
         for site in tables:
             self.set_policy(site, **policy)
 
     def set_policy(self, site, **policy):
-        (self.root / site / "policy.toml").write_text(toml_lines(Policy(**policy)))
+        write_atomically(self.root / site / POLICY, toml_lines(Policy(**policy)))
+
+    def set_address(self, member, site, address):
+        """Where one member's roster says that a site is."""
+        roster = Folder(self.root / member).roster()
+        moved = roster.members[site].but(address=address)
+        roster.including(moved).save(self.root / member / ROSTER)
 
     def start(self, site, **options):
         host = Host(
@@ -69,7 +83,15 @@ class Federation:
     def train(self, **options):
         return train(self.coordinator, **{"wait": 20} | options)
 
+    def statuses(self):
+        return statuses(Folder(self.coordinator), {s: self.addresses[s] for s in self.running})
+
+    def wait_until_idle(self):
+        """train returns at the first refusal or the last report, while sites are still at work."""
+        wait_until(lambda: all(status == pb.SiteStatus() for status in self.statuses().values()))
+
     def audit(self, site):
+        self.wait_until_idle()
         return list(map(json.loads, (self.root / site / "audit.jsonl").read_text().splitlines()))
 
     def __enter__(self):
@@ -98,10 +120,7 @@ class ProcessFederation(Federation):
         daemon.kill()
         daemon.wait()
 
-    def statuses(self):
-        return statuses(Folder(self.coordinator), self.addresses)
-
     def __enter__(self):
         super().__enter__()
-        wait_until(lambda: not any(isinstance(s, Diagnosis) for s in self.statuses().values()))
+        self.wait_until_idle()
         return self

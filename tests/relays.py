@@ -16,12 +16,10 @@ class Relays:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         for member in "coordinator", *federation.addresses:
-            roster = Folder(federation.root / member).roster()
-            for site in roster.site:
-                if site.name != member:
-                    port = self._call(self._listen(member, site.name, site.address))
-                    roster = roster.including(site.but(address=f"127.0.0.1:{port}"))
-            roster.save(federation.root / member / "roster.toml")
+            for site, address in Folder(federation.root / member).roster().addresses.items():
+                if site != member:
+                    port = self._call(self._listen(member, site, address))
+                    federation.set_address(member, site, f"127.0.0.1:{port}")
 
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -8,6 +8,10 @@ from dksvd.data.table import table_from_arrays
 QUICK = {"method": "dksvd", "atoms": 30, "sparsity": 3, "warmup": 2, "iterations": 4}
 
 
+def as_options(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
 def digits():
     x, y = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(x))
@@ -21,9 +25,23 @@ def blobs(rows=600, features=12, classes=3, seed=0):
     return centers[y] + random.standard_normal((rows, features)), y
 
 
+def stripes(rows, shape=(12, 12, 1), seed=0):
+    """The class is the stripes' direction. Period and phase vary, which defeats raw pixels."""
+    random = np.random.default_rng(seed)
+    y = np.arange(rows) // 3 % 3
+    down, across = np.indices(shape[:2])
+    along = np.stack([down, across, 0.7 * (down + across)])[y]
+    waves = np.sin(
+        along * random.uniform(0.6, 2, (rows, 1, 1)) + random.uniform(0, 7, (rows, 1, 1))
+    )
+    return waves[..., None] + 0.3 * random.standard_normal((rows, *shape)), y
+
+
+def split(x, y, sites):
+    """What coordinator.simulate takes."""
+    return [(x[site::sites], y[site::sites]) for site in range(sites)]
+
+
 def site_tables(x, y, sites):
     """What coordinator.simulation.federate takes."""
-    return {
-        f"s{number}": (table_from_arrays(x[number::sites], y[number::sites]), None)
-        for number in range(sites)
-    }
+    return {f"s{n}": (table_from_arrays(*rows), None) for n, rows in enumerate(split(x, y, sites))}

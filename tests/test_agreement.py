@@ -12,7 +12,7 @@ from dksvd.job import make_job
 from dksvd.methods import METHODS
 from dksvd.training.trainer import Trainer
 from tests.daemons import Federation
-from tests.samples import QUICK, blobs, digits, site_tables
+from tests.samples import QUICK, blobs, digits, site_tables, split
 
 X, Y = digits()
 
@@ -86,7 +86,7 @@ def test_protected_gossip_over_daemons_learns(federation):
 
 
 def test_noise_does_not_come_from_the_seed():
-    sites = [(X[n::3], Y[n::3]) for n in range(3)]
+    sites = split(X, Y, 3)
     assert simulate(sites, **QUICK).fingerprint != simulate(sites, **QUICK).fingerprint
 
 

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,9 @@ import pytest
 from dksvd import load_model
 from dksvd_cli.main import COMMANDS, main
 from tests.daemons import COMMAND, dksvd, wait_until
-from tests.samples import QUICK, blobs
+from tests.samples import QUICK, as_options, blobs
 
-WORDS = [f"--{name}={value}" for name, value in QUICK.items()]
+WORDS = as_options(QUICK)
 X, Y = blobs(features=4)
 
 
@@ -22,6 +23,8 @@ X, Y = blobs(features=4)
 def run(tmp_path, monkeypatch, capsys):
     """The command in this process, among some files. Returns its JSON, or its one-line error."""
     monkeypatch.chdir(tmp_path)
+    # On a slow machine a line of progress would come before the error.
+    monkeypatch.setattr("dksvd_cli.output.time", SimpleNamespace(monotonic=lambda: 0))
     np.savez("rows.npz", x=X, y=Y)
     frame = pd.DataFrame(X, columns=[*"abcd"]).assign(kind=np.array(["=1+1", "b", "c"])[Y])
     frame.assign(id=[f"{n:04}" for n in range(len(X))]).to_csv("rows.csv", index=False)
@@ -37,14 +40,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_demo_shows_that_federating_helps():
+def test_demo_shows_that_federating_helps(seeded_children):
     errors = json.loads(dksvd("demo", "--json", check=True).stdout)
     assert errors.keys() == {"refined", "dksvd"}
     for found in errors.values():
         assert found["federated"] < found["alone"] and found["federated"] < found["pooled"] + 0.05
 
 
-def test_simulate_evaluate_and_predict(run):
+def test_simulate_evaluate_and_predict(run, seeded_children):
     trained = run(
         "simulate", "rows.csv", "--label=KIND", "--ignore=id", "--out=m", "--compare", *WORDS
     )
@@ -124,6 +127,13 @@ def test_every_command_has_help(command, capsys):
     assert "--json" in capsys.readouterr().out
 
 
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # it was reaped between the two questions
+        return True
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_simulate_leaves_no_process_behind(run, tmp_path, monkeypatch, stop):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
@@ -134,5 +144,5 @@ def test_simulate_leaves_no_process_behind(run, tmp_path, monkeypatch, stop):
     assert len(daemons) == 3
     parent.send_signal(stop)
     assert "Traceback" not in parent.communicate()[1]
-    wait_until(lambda: not any(d.is_running() and d.status() != "zombie" for d in daemons))
+    wait_until(lambda: all(map(has_ended, daemons)))
     assert stop == signal.SIGKILL or not list(tmp_path.glob("dksvd-*"))

@@ -1,7 +1,5 @@
 """Sums over in-memory links, with real masks and noise."""
 
-import secrets
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,8 +13,8 @@ from dksvd.errors import DksvdError, Refusal
 from dksvd.job import make_job
 from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.releases import Kind, Release
-from dksvd.privacy.streams import secret_normals
-from dksvd.training.local import deliver, fresh_masks
+from dksvd.privacy.streams import content_key, secret_normals
+from dksvd.training import local
 from dksvd.wire.v1 import site_pb2 as pb
 
 SHAPES = ["complete", "ring", "line", "star", "random"]
@@ -29,8 +27,9 @@ def plan_for(count, **settings):
 
 def summers_for(count, **settings):
     plan, job = plan_for(count, **settings)
-    masks = fresh_masks(plan) if job.protected else {}
-    return [Summer(s, plan, job, secrets.token_bytes(32), masks.get(s)) for s in plan.sites]
+    masks = local.fresh_masks(plan) if job.protected else {}
+    draw = local.secrets.token_bytes  # the one that is seeded
+    return [Summer(site, plan, job, draw(32), masks.get(site)) for site in plan.sites]
 
 
 def add(summers, values, blur=0.0, place="0.1", budget=1.0, rows=1000):
@@ -40,7 +39,9 @@ def add(summers, values, blur=0.0, place="0.1", budget=1.0, rows=1000):
         summer.site: summer.add(Release(Kind.ATOMS, own, 1, blur, rows=rows), place, budget)
         for summer, own in zip(summers, values, strict=True)
     }
-    sums = deliver(adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy()))
+    sums = local.deliver(
+        adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy())
+    )
     return np.array([sums[summer.site].values for summer in summers]), sent
 
 
@@ -148,7 +149,8 @@ def test_epsilon_sizes_the_noise_by_the_share_of_the_budget():
     assert sums[0].std() * np.sqrt(2 / 3) == pytest.approx(2 * 3.7306, rel=0.03)
 
 
-def test_a_retry_repeats_its_noise_and_nothing_else_does():
+def test_a_retry_repeats_its_noise_and_nothing_else_does(monkeypatch):
+    monkeypatch.setattr("dksvd.consensus.summing.content_key", content_key)  # seeding replaces it
     summers, values = summers_for(3), vectors(3, 2000)
 
     def noise(summers, values, place="0.1"):

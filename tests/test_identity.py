@@ -28,7 +28,7 @@ from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
-from tests.daemons import dksvd, free_addresses
+from tests.daemons import dksvd, free_address
 from tests.samples import QUICK, blobs, site_tables
 
 DENIED, UNAVAILABLE = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE
@@ -122,17 +122,15 @@ def test_a_swapped_mask_key_is_named(federation):
 
 
 def test_a_site_joins_with_its_own_key_and_renews_without_a_roster_edit(federation):
-    root, (address,) = federation.root, free_addresses(1)
-    request, sign = (
-        ("request", f"new={address}", "--out", root / "new"),
-        ("sign", root / "authority"),
-    )
+    root, address = federation.root, free_address()
+    request = "request", f"new={address}", "--out", root / "new"
+    sign = "sign", root / "authority", root / "new/request.toml", "--out", root / "reply"
     keys = {path: path.read_bytes() for path in root.glob("*/*.key")}
     rosters = []
     for _ in range(2):
         assert dksvd(*request).returncode == 0
         assert b"PRIVATE" not in (root / "new/request.toml").read_bytes()
-        assert dksvd(*sign, root / "new/request.toml", "--out", root / "reply").returncode == 0
+        assert dksvd(*sign).returncode == 0
         shutil.copytree(root / "reply", root / "new", dirs_exist_ok=True)
         rosters.append((root / "authority/roster.toml").read_text())
     assert rosters[0] == rosters[1]
@@ -147,7 +145,7 @@ def test_a_site_joins_with_its_own_key_and_renews_without_a_roster_edit(federati
 
 
 def test_health_answers_and_a_second_daemon_cannot_share_the_port(federation, monkeypatch):
-    monkeypatch.setenv("https_proxy", f"http://{free_addresses(1)[0]}")
+    monkeypatch.setenv("https_proxy", f"http://{free_address()}")
     with dial(Folder(federation.coordinator), "s0", federation.addresses["s0"]) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(
             health_pb2.HealthCheckRequest(), timeout=9
@@ -246,4 +244,4 @@ def test_provision_names_a_bad_site(tmp_path, site, cause):
 def test_any_host_name_or_address_can_be_provisioned(tmp_path):
     addresses = {"A_" * 32: f"{'x' * 60}.{'y' * 60}.example:1", "b": "[::1]:2", "c": "127.0.0.1:3"}
     provision(tmp_path, addresses)
-    assert {m.name: m.address for m in Folder(tmp_path / ("A_" * 32)).roster().site} == addresses
+    assert Folder(tmp_path / ("A_" * 32)).roster().addresses == addresses

@@ -15,7 +15,7 @@ from dksvd.training.progress import progress_of
 from dksvd_cli import output
 from dksvd_cli.main import main
 from tests.daemons import Federation
-from tests.samples import blobs, site_tables
+from tests.samples import as_options, blobs, site_tables
 
 X, LABELS = blobs(rows=150, features=10)
 Y, H = X / np.linalg.norm(X, axis=1, keepdims=True), np.eye(3)[LABELS]
@@ -242,7 +242,7 @@ def test_the_exchanges_are_known_before_the_first_iteration(method, gossip):
 def test_a_long_run_says_how_many_exchanges_it_needs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(output, "_MANY_EXCHANGES", 1000)
     np.savez(tmp_path / "blobs.npz", x=X, y=LABELS)
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in AS_WRITTEN.items()]
+    words = as_options(AS_WRITTEN)
     files = [str(tmp_path / "blobs.npz"), "--out", str(tmp_path / "model")]
     assert main(["simulate", *files, "--sites=3", "--in-process", "--json", *words]) == 0
     result, progress = capsys.readouterr()

@@ -17,7 +17,7 @@ from dksvd.training.trainer import Trainer
 from site_server.consent import Approvals
 from site_server.logs import Metrics
 from site_server.policy import Policy
-from tests.daemons import Federation, free_addresses, wait_until
+from tests.daemons import Federation, free_address, wait_until
 from tests.relays import Relays
 from tests.samples import QUICK, blobs, site_tables
 
@@ -48,6 +48,7 @@ def test_each_rule_refuses_by_name_and_nothing_is_sent(federation):
         federation.set_policy("s1", **policy)
         with pytest.raises(DksvdError, match=cause):
             federation.train(**QUICK | settings)
+        federation.wait_until_idle()  # or s1 could log the next job as one that found it busy
     assert {entry["event"] for entry in federation.audit("s1")} <= {"asked", "refused"}
 
 
@@ -139,13 +140,14 @@ def test_an_exceptions_text_stays_at_the_site(federation, monkeypatch, caplog):
 
 
 def test_the_audit_log_and_metrics_count_the_bytes_to_each_neighbour(federation):
-    (address,) = free_addresses(1)
+    address = free_address()
     federation.stop("s1")
     federation.start("s1", metrics=Metrics(address))
     run = federation.train(**QUICK, topology="line").run
 
     def sent(site):
-        return wait_until(lambda: [e["bytes"] for e in federation.audit(site) if "bytes" in e])[0]
+        (entry,) = (entry for entry in federation.audit(site) if entry["event"] == "sent")
+        return entry["bytes"]
 
     assert [sorted(sent(site)) for site in run.sites] == [["s1"], ["s0", "s2"], ["s1"]]
     assert sum(sum(sent(site).values()) for site in run.sites) == run.bytes_sent
@@ -180,12 +182,18 @@ def test_check_names_each_fault_and_changes_nothing(tmp_path):
     assert not list(tmp_path.glob("*/run"))
 
 
+def test_check_gives_each_ends_cause_for_a_dead_edge(federation):
+    nowhere = free_address()
+    federation.set_address("s0", "s1", nowhere)
+    federation.set_address("s1", "s0", federation.addresses["s2"])
+    (finding,), _ = check(Folder(federation.coordinator), make_job(), True)
+    assert f"from s0, nothing listens at {nowhere}" in finding.text
+    assert "from s1, another site answers" in finding.text
+
+
 def test_a_wrong_address_or_authority_is_named_at_once(federation):
     folder = Folder(federation.coordinator)
-    roster = folder.roster()
-    roster.including(roster.site[0].but(address=roster.site[1].address)).save(
-        folder.path / "roster.toml"
-    )
+    federation.set_address("coordinator", "s0", federation.addresses["s1"])
     with pytest.raises(DksvdError, match="s0: another site answers"):
         federation.train(**QUICK)
     stranger = Federation(federation.root / "other", federation.tables)

@@ -5,6 +5,7 @@ import gc
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -21,10 +22,10 @@ from dksvd.training.trainer import Trainer
 from dksvd.wire import channels
 from dksvd_cli.provisioning import provision
 from site_server.run_store import RunStore
-from tests.daemons import COMMAND, Federation, ProcessFederation, dksvd, wait_until
+from tests.daemons import Federation, ProcessFederation, dksvd, free_address, wait_until
 from tests.faults import run_with_faults
 from tests.relays import Relays
-from tests.samples import QUICK, blobs, site_tables
+from tests.samples import QUICK, as_options, blobs, site_tables
 
 TABLES = site_tables(*blobs(), 4)
 PLAIN = QUICK | {"protection": "none", "iterations": 10}
@@ -72,14 +73,19 @@ def test_a_site_restarted_at_every_step_loses_no_work_and_changes_no_bit(four, m
 
 
 def test_a_site_that_comes_back_at_another_address_is_found(four):
+    def come_back():
+        provision(four.root, four.addresses)
+        four.start("s2")
+
+    later = threading.Timer(0.5, come_back)
+
     def move():
         four.stop("s2")
-        four.addresses["s2"] = four.addresses["s2"].replace("127.0.0.2", "127.0.0.1")
-        threading.Timer(
-            0.5, lambda: (provision(four.root, four.addresses), four.start("s2"))
-        ).start()
+        four.addresses["s2"] = free_address()
+        later.start()
 
     assert four.train(**PLAIN, on_progress=at_step(5, move)).model.fingerprint == undisturbed()
+    later.join()
 
 
 def test_changed_data_is_noticed_and_the_run_stays_resumable(four):
@@ -139,10 +145,11 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_is_kept(four, monkeypatch)
     def full(path, content):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as disk, pytest.raises(DksvdError, match="No space left"):
-        four.train(
-            **PLAIN, on_progress=at_step(8, lambda: disk.setattr("pathlib.Path.write_bytes", full))
-        )
+    with monkeypatch.context() as disk:
+        fill = at_step(8, lambda: disk.setattr("pathlib.Path.write_bytes", full))
+        with pytest.raises(DksvdError, match="No space left"):
+            four.train(**PLAIN, on_progress=fill)
+        four.wait_until_idle()  # or a slow site would find room again
     restart(four, "s0")
     steps = []
     outcome = four.train(resume=True, on_progress=lambda progress: steps.append(progress.step))
@@ -150,16 +157,18 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_is_kept(four, monkeypatch)
 
 
 def test_a_run_goes_on_without_a_dropout_and_sums_no_step_twice(four, monkeypatch):
-    update, failed = Trainer.update, []
+    update, service = Trainer.update, four.running["s3"]._service
+    stopping = threading.Thread(target=four.stop, args=["s3"])
 
-    def fail_once(self):
-        if self.summer.site == "s3" and self.state.step == 9 and not failed:
-            failed.append(threading.Thread(target=four.stop, args=["s3"]).start())
-            time.sleep(0.3)
+    def leave_after_the_sum(self):
+        if self.summer.site == "s3" and self.state.step == 9:
+            stopping.start()
+            assert service._epoch.cancelled.wait(90)
         return update(self)
 
-    monkeypatch.setattr(Trainer, "update", fail_once)
+    monkeypatch.setattr(Trainer, "update", leave_after_the_sum)
     model = four.train(**QUICK | {"iterations": 10}, allow_dropouts=True, wait=0.5).model
+    stopping.join()
     assert list(model.run.dropped) == ["s3"]
     x, y = blobs(seed=1)
     assert (model.predict(x) == y).mean() > 0.9
@@ -179,16 +188,16 @@ def test_a_dropout_below_the_least_sites_stops_the_run(four):
 
 
 def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
-    code, seen = Trainer.code, []
+    code, seen, told = Trainer.code, [], []
 
     def slow(self):
         if self.summer.site == "s2" and self.state.step == 5:
             time.sleep(channels.PING_SECONDS + channels.PING_TIMEOUT_SECONDS + 4)
+            wait_until(lambda: told)
             seen.append(dksvd("status", four.coordinator).stdout)
         code(self)
 
     monkeypatch.setattr(Trainer, "code", slow)
-    told = []
     assert four.train(**PLAIN, wait=1, tell=told.append).run.recoveries == 0
     assert told == ["Still working, and alive: s2"]
     rows = {line.split()[0]: line.split()[-1] for line in seen[0].splitlines()}
@@ -203,6 +212,7 @@ def test_a_daemon_serves_job_after_job_without_growing(four):
     before, threads = states(), threading.active_count()
     for _ in range(7):
         four.train(**PLAIN)
+        four.wait_until_idle()  # calls that overlap by chance would each keep a thread
     # Each site keeps its last two states and checkpoints, and a few idle threads.
     wait_until(
         lambda: states() <= before + 2 * 4 and threading.active_count() <= threads + 6 * 4, 20
@@ -218,14 +228,24 @@ def test_processes_killed_frozen_and_cut_at_random_give_the_undisturbed_bits(tmp
     assert {outcome.model.fingerprint for outcome in outcomes} == {undisturbed(**settings)}
 
 
+# So that the run cannot end before it is killed, however late the test looks.
+COMMAND_THAT_STALLS = """
+import contextlib, time
+from dksvd_cli import main, output
+output.progress_bar = lambda: contextlib.nullcontext(lambda at: at.step > 300 and time.sleep(600))
+main.main()
+"""
+
+
 def test_a_killed_coordinator_resumes_a_frozen_site_is_named_and_sigterm_is_clean(tmp_path):
     settings, out = PLAIN | {"iterations": 400}, tmp_path / "model"
-    words = [f"--{name}={value}" for name, value in settings.items()]
     with ProcessFederation(tmp_path, TABLES, **OPEN) as federation:
-        run = subprocess.Popen([*COMMAND, "train", federation.coordinator, "--out", out, *words])
+        words = ["train", federation.coordinator, "--out", out, *as_options(settings)]
+        run = subprocess.Popen([sys.executable, "-c", COMMAND_THAT_STALLS, *words])
         wait_until(lambda: federation.statuses()["s0"].step > 10)
         run.kill()
         run.wait()
+        federation.wait_until_idle()
         freeze = at_step(0, lambda: federation.running["s1"].send_signal(signal.SIGSTOP))
         with pytest.raises(DksvdError, match=r"gave up on s1.*does not answer"):
             federation.train(resume=True, wait=1, on_progress=freeze)

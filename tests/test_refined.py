@@ -1,21 +1,15 @@
-"""The default method: what it learns, what it must not see, and what one row can do to a sum."""
+"""The default method: what it learns, and what it must not see."""
 
 import numpy as np
 import pytest
 from sklearn.datasets import make_moons
 
 from coordinator.simulation import federate, simulate
-from dksvd.data.table import table_from_arrays
 from dksvd.job import Job
-from dksvd.privacy.releases import LEAST_ROWS, Kind, Sum
-from dksvd.training.site import Site
-from tests.samples import blobs, digits, site_tables
+from dksvd.privacy.releases import LEAST_ROWS
+from tests.samples import blobs, digits, site_tables, split
 
 PLAIN = {"protection": "none", "test_share": 0}
-
-
-def split(x, y, sites):
-    return [(x[site::sites], y[site::sites]) for site in range(sites)]
 
 
 def error(x, y, rows, **settings):
@@ -137,35 +131,6 @@ def test_test_rows_take_no_part():
     )
 
 
-@pytest.mark.parametrize(("features", "iterations"), [(6, None), (400, 6)])
-def test_no_row_moves_a_sum_by_more_than_its_bound(features, iterations):
-    x, y = blobs(300, features)
-    # Wrong labels and wild values pull hardest.
-    extras = [(x[0] + 0.01, (y[0] + 1) % 3), (x[1] * 1e4, y[1]), (-x[2], y[2]), (x[3] * 0, y[3])]
-    job = Job(warmup=1, iterations=iterations, test_share=0, validation_share=0.3)
-    federation = federate(site_tables(x, y, 1), job)
-    trainer, moved = federation.first, set()
-    larger = [
-        Site(job, table_from_arrays(np.vstack([x, row]), np.append(y, label)))
-        for row, label in extras
-    ]
-    while trainer.state.moments is None:
-        federation.step()
-    while trainer.stage.name != "evaluation":
-        for site in larger:
-            steps = [trainer.stage.step(own, trainer.state) for own in (trainer.site, site)]
-            total = None
-            with pytest.raises(StopIteration):
-                while True:
-                    without, with_row = [step.send(total) for step in steps]
-                    change = np.linalg.norm(with_row.values - without.values)
-                    assert change <= without.bound * 1.001, trainer.stage.name
-                    moved |= {without.kind} if change > 1e-3 else set()
-                    total = Sum(without.values, 0.0)
-        federation.step()
-    assert moved >= {Kind.CLASS_MEANS, Kind.USAGE, Kind.ATOMS, Kind.COVARIANCE}
-
-
 def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
     x, y = blobs(90, 64)
     model = simulate(split(x, y, 3), test_share=0)
@@ -180,7 +145,6 @@ def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
 
 @pytest.mark.parametrize("method", ["refined", "ksvd"])
 def test_a_private_run_keeps_to_its_budget_and_learns(method):
-    pytest.importorskip("dp_accounting")
     x, y = blobs(8000)
     federation = federate(site_tables(x[:6000], y[:6000], 3), Job(method=method, epsilon=3))
     federation.run()

@@ -14,21 +14,23 @@ from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.releases import Kind
 from dksvd.storage import digest
 from dksvd.training.site import Site
-from tests.samples import blobs, digits
+from tests.replays import replay
+from tests.samples import blobs, digits, stripes
 
-ODD_ROWS = 6  # the first of each table
+ROWS_TRIED = 12  # the first of each table: its odd rows, and some usual ones
 COUNTERS = "step", "stage", "iteration", "spent"  # the trainer's, not the step's
 SHORT = {"warmup": 2, "iterations": 3}
 
 
 def with_odd_rows(x, y):
-    """Huge, zero, half missing, a lone spike, mislabelled, and a copy of another row."""
+    """Huge, zero, half missing, a lone spike, mislabelled, a copy, and a negative."""
     x, y = x.astype(float), y.copy()
     flat = x.reshape(len(x), -1)
     flat[0] *= 1e6
     flat[1], flat[2, ::2], flat[3], flat[3, 1] = 0, np.nan, 0, -1e3
     y[4] = (y[4] + 1) % (y.max() + 1)
     flat[5], y[5] = flat[7], y[7]
+    flat[6] *= -1
     return table_from_arrays(x, y)
 
 
@@ -49,6 +51,15 @@ def images():
     return with_odd_rows(x[y < 3].reshape(-1, 8, 8), y[y < 3])
 
 
+def odd_pictures():
+    """Of two channels: one far beyond any scale, a lone pixel, and a checkerboard."""
+    x, y = stripes(90, (12, 12, 2))
+    x[0] = 1e20 * x[0] + 1e22
+    x[1] = 1e6 * (np.arange(288) == 150).reshape(12, 12, 2)
+    x[2] = 50 * (np.indices((12, 12, 2)).sum(axis=0) % 2)
+    return table_from_arrays(x, y)
+
+
 def copies_in_groups():
     """Enough rows that steps sample them, and so few distinct ones that most are copies."""
     x, y = blobs(4, 3, classes=2, seed=1)
@@ -62,41 +73,55 @@ class Step:
     stage: object
     before: object
     after: object
-    sums: list  # (release, sum)
+    releases: list
+    sums: list
 
 
 def record_run(table, job, monkeypatch):
     """The first site's steps, in a federation of three that each hold the table."""
     federation = federate(dict.fromkeys("abc", (table, None)), job)
-    first, sums, steps = federation.first, [], []
+    first, releases, sums, steps = federation.first, [], [], []
 
     def add(release, place, budget):
         total = yield from Summer.add(first.summer, release, place, budget)
-        sums.append((release, replace(total, values=total.values.copy())))
+        releases.append(release)
+        sums.append(replace(total, values=total.values.copy()))
         return total
 
     monkeypatch.setattr(first.summer, "add", add)
     while not first.finished:
         stage, before, earlier = first.stage, first.state, len(sums)
         federation.step()
-        steps.append(Step(stage, before, first.state, sums[earlier:]))
+        steps.append(Step(stage, before, first.state, releases[earlier:], sums[earlier:]))
     return steps
-
-
-def replay(step, site):
-    """The releases and the next state of another site that is given the same sums."""
-    running, releases, answer = step.stage.step(site, step.before), [], None
-    try:
-        for _, total in [*step.sums, (None, None)]:
-            releases.append(running.send(answer))
-            answer = total and replace(total, values=total.values.copy())
-    except StopIteration as end:
-        return releases, end.value
-    raise AssertionError(f"{step.stage.name} makes more sums without one of its rows")
 
 
 def outline(release):
     return replace(release, values=release.values.shape)
+
+
+def bounded_moves(table, job, monkeypatch):
+    """Take out one row at a time, and require that no release moves by more than its bound.
+
+    Returns the largest move, as a share of the bound, for each kind and each (stage, row).
+    """
+    steps, reached = record_run(table, job, monkeypatch), defaultdict(float)
+    for row in range(ROWS_TRIED):
+        site = Site(job, table.take(np.delete(np.arange(len(table)), row)), sites=3)
+        for step in steps:
+            name = step.stage.name
+            releases, after = replay(step.stage.step(site, step.before), step.sums)
+            # All but the values, and so each message's size and the model, follows from the sums.
+            counted = {counter: getattr(step.after, counter) for counter in COUNTERS}
+            assert digest(after.but(**counted)) == digest(step.after), name
+            for whole, less in zip(step.releases, releases, strict=True):
+                assert outline(whole) == outline(less)
+                if whole.kind is not Kind.NAMES:
+                    moved = np.linalg.norm(whole.values - less.values) / whole.bound
+                    assert moved < 1.001, (name, whole.kind.name, row)
+                    for key in whole.kind, (name, row):
+                        reached[key] = max(reached[key], moved)
+    return reached
 
 
 CASES = {
@@ -117,29 +142,29 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_one_row_moves_each_release_by_at_most_its_bound(case, monkeypatch):
     make_table, settings = CASES[case]
-    table, job = make_table(), make_job(**SHORT | settings)
-    steps, reached = record_run(table, job, monkeypatch), defaultdict(float)
-    for row in range(ODD_ROWS + 6):
-        site = Site(job, table.take(np.delete(np.arange(len(table)), row)), sites=3)
-        for step in steps:
-            releases, after = replay(step, site)
-            # All but the values, and so each message's size and the model, follows from the sums.
-            counted = {name: getattr(step.after, name) for name in COUNTERS}
-            assert digest(after.but(**counted)) == digest(step.after), step.stage.name
-            for (whole, _), less in zip(step.sums, releases, strict=True):
-                assert outline(whole) == outline(less)
-                if whole.kind is not Kind.NAMES:
-                    moved = np.linalg.norm(whole.values - less.values) / whole.bound
-                    assert moved <= 1.002, (step.stage.name, whole.kind.name, row)
-                    reached[whole.kind] = max(reached[whole.kind], moved)
+    reached = bounded_moves(make_table(), make_job(**SHORT | settings), monkeypatch)
     assert reached[Kind.CLASS_MEANS] > 0.9 and reached[Kind.ATOMS] > 0
+
+
+@pytest.mark.parametrize(("features", "iterations"), [(6, None), (400, 6)])
+def test_the_bounds_hold_to_the_end_of_refining(features, iterations, monkeypatch):
+    job = make_job(warmup=1, iterations=iterations, test_share=0, validation_share=0.3)
+    reached = bounded_moves(with_odd_rows(*blobs(300, features)), job, monkeypatch)
+    for kind in Kind.CLASS_MEANS, Kind.USAGE, Kind.ATOMS, Kind.COVARIANCE:
+        assert reached[kind] > 1e-3, kind.name
+
+
+def test_any_image_reaches_a_bound_of_the_image_features(monkeypatch):
+    reached = bounded_moves(odd_pictures(), make_job(**SHORT, test_share=0), monkeypatch)
+    assert min(reached["image features", row] for row in range(ROWS_TRIED)) > 0.99
 
 
 @pytest.mark.parametrize("method", ["refined", "dksvd", "ksvd"])
 @pytest.mark.parametrize(("make_table", "colluders"), [(mixed_table, 1), (images, 2)])
 def test_the_sums_of_a_run_together_keep_to_epsilon(method, make_table, colluders, monkeypatch):
     job = make_job(method=method, epsilon=8, colluders=colluders, classes="0,1,2", **SHORT)
-    sums = [pair for step in record_run(make_table(), job, monkeypatch) for pair in step.sums]
+    steps = record_run(make_table(), job, monkeypatch)
+    sums = [pair for step in steps for pair in zip(step.releases, step.sums, strict=True)]
     assert {release.kind for release, total in sums if not total.noise} <= {Kind.NAMES}
     left = (3 - colluders) / 3  # of the noise's variance, once the colluders take out their own
     spent = sum((release.bound / total.noise) ** 2 for release, total in sums if total.noise) / left

@@ -16,7 +16,7 @@ from dksvd.run_record import RunRecord
 from dksvd.training.local import fit
 from dksvd_cli.main import main
 from dksvd_cli.report.page import render
-from tests.samples import QUICK, blobs, digits
+from tests.samples import QUICK, blobs, digits, split
 
 MARKUP = ["<b>bold</b>", 'a "quote" & more', "</svg><i>$x^2$"]
 
@@ -51,7 +51,7 @@ def fitted(x, y, **settings):
 
 
 def federated(x, y, sites=3, **settings):
-    return simulate([(x[n::sites], y[n::sites]) for n in range(sites)], **QUICK | settings)
+    return simulate(split(x, y, sites), **QUICK | settings)
 
 
 @pytest.fixture(scope="module")
