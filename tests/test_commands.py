@@ -140,8 +140,8 @@ def test_simulate_leaves_no_process_behind(run, tmp_path, monkeypatch, stop):
     words = ["simulate", "rows.npz", "--out=m", *WORDS, "--iterations=99999"]
     parent = psutil.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True)
     wait_until(lambda: list(tmp_path.glob("dksvd-*/site1/run/*.checkpoint")))
-    daemons = parent.children()
-    assert len(daemons) == 3
+    daemons = parent.children(recursive=True)
+    assert len(daemons) == 1 + 3  # the launcher too
     parent.send_signal(stop)
     assert "Traceback" not in parent.communicate()[1]
     wait_until(lambda: all(map(has_ended, daemons)))

@@ -30,9 +30,9 @@ def run(args: argparse.Namespace) -> None:
     sites = load_sites(args, job)
     # Made for daemons too: it finds faults in the files at once, and may quote them.
     federation = federate(sites, job, _tell)
-    warm_up()
     with progress_bar() as on_progress:
         if args.in_process:
+            warm_up()
             model = run_in_process(federation, on_progress)
         else:
             with local_daemons(sites) as folder:
