@@ -137,6 +137,23 @@ def test_the_largest_allowed_values_do_not_wrap():
     np.testing.assert_allclose(sums, 4096, atol=0.1)
 
 
+def test_a_long_noisy_sum_takes_sixteen_bits_a_value():
+    values = vectors(4, 20_000)
+    sums, sent = add(summers_for(4), values, blur=1)
+    assert {vector.itemsize for vector in sent} == {2}
+    assert (sums[0] - values.sum(axis=0)).std() == pytest.approx((4 / 3) ** 0.5, rel=0.03)
+
+
+def test_a_value_too_large_for_them_spoils_that_sum_which_is_then_made_in_full():
+    summers, values = summers_for(4), vectors(4, 20_000)
+    values[2, 7] = 9000
+    sums, sent = add(summers, values, blur=1, rows=10_000)
+    np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=7)
+    assert [vector.itemsize for vector in sent] == [2] * 6 + [4] * 6
+    assert kstest(sent[5] / 2**16 + 0.5, "uniform").pvalue > 1e-9  # not the others' sum
+    assert len(add(summers, values, blur=1, rows=10_000)[1]) == 6
+
+
 @pytest.mark.parametrize("colluders", [1, 3])
 def test_the_noise_left_after_colluders_take_out_theirs_is_the_blur(colluders):
     sums, _ = add(summers_for(5, colluders=colluders), np.zeros((5, 40_000)), blur=2)

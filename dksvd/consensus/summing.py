@@ -4,6 +4,7 @@ Every vector that leaves a site is made here.
 """
 
 import math
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,8 +17,9 @@ from dksvd.job import Job
 from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.masks import Masks
 from dksvd.privacy.releases import Kind, Release, Sum
-from dksvd.privacy.streams import content_key, secret_normals
+from dksvd.privacy.streams import SecretStream, content_key, secret_normals
 
+_LONG = 16_384  # values; a shorter vector costs its round trips, not its bytes
 _MASKS_DIFFER = (
     "the masks did not cancel: two sites disagree on a roster key or on the job; "
     "run `dksvd check` and give every site the same roster"
@@ -41,6 +43,7 @@ class Summer:
 
     def __post_init__(self) -> None:
         self._tree_rounds = 2 * self.plan.depth()
+        self._outgrown: set[float] = set()  # the noise of sums that 16 bits could not hold
 
     def add(self, release: Release, place: str, budget: float) -> Exchanges[Sum]:
         """place names the sum within the run; budget is its share of the run's privacy budget."""
@@ -80,6 +83,12 @@ class Summer:
     def _add_fixed_point(
         self, kind: Kind, values: np.ndarray, limit: float, noise: float
     ) -> Exchanges[np.ndarray]:
+        # A retry shows that some site's values were large, which --epsilon does not account for.
+        short = kind is Kind.ATOMS and noise and len(values) > _LONG and not self.job.epsilon
+        if short and noise not in self._outgrown:
+            if (total := (yield from self._add_short(kind, values, noise))) is not None:
+                return total
+            self._outgrown.add(noise)
         # The sum cannot wrap, since each site is within limit. A power of two keeps counts whole.
         bits_above_point = math.ceil(math.log2(limit * len(self.plan.sites))) + 1
         narrow = 2.0 ** (bits_above_point - 31) <= noise / 4
@@ -90,15 +99,31 @@ class Summer:
         total = yield from self._add_words(kind, words)
         return np.multiply(total, 1 / scale, dtype=real, casting="unsafe")
 
+    def _add_short(
+        self, kind: Kind, values: np.ndarray, noise: float
+    ) -> Exchanges[np.ndarray | None]:
+        """In 16 bits, which usually hold all that the noise leaves; None if they did not."""
+        step = 2.0 ** math.floor(math.log2(noise / 2))
+        words, scaled = np.zeros(len(values) + 1, np.int16), values * np.float32(1 / step)
+        if max(scaled.max(), -scaled.min()) < (2**15 - 1) // len(self.plan.sites):
+            np.rint(scaled, out=words[:-1], casting="unsafe")
+        else:  # Zeros would give away the sum of the other sites.
+            SecretStream(secrets.token_bytes(32)).fill(words)[-1] = 1
+        total = yield from self._add_masked(kind, words)
+        return None if total[-1] else total[:-1] * np.float32(step)
+
     def _add_words(self, kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
         """The last word is zero at every site, and in the sum unless the masks disagree."""
-        if self.masks:
-            self.masks.cover_words(words)
-        total = yield from tree_sum(self.plan, self.site, kind, words)
-        self.rounds += self._tree_rounds
+        total = yield from self._add_masked(kind, words)
         if total[-1] != 0:
             raise Refusal(_MASKS_DIFFER)
         return total[:-1]
+
+    def _add_masked(self, kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
+        if self.masks:
+            self.masks.cover_words(words)
+        self.rounds += self._tree_rounds
+        return (yield from tree_sum(self.plan, self.site, kind, words))
 
     def _gossip(self, release: Release, values: np.ndarray) -> Exchanges[np.ndarray]:
         reals = np.zeros(len(values) + 1)
