@@ -112,7 +112,8 @@ def test_bad_input_is_named(x, sparsity, cause):
         sparse_code(x, problem()[1], sparsity)
 
 
-def test_memory_does_not_grow_as_rows_times_atoms():
+def test_memory_does_not_grow_as_rows_times_atoms(monkeypatch):
+    monkeypatch.setattr("dksvd.sparse.threads.thread_count", lambda: 1)  # each holds a block
     x, atoms = problem(rows=60_000, features=8, atoms=1000)
     sparse_code(x[:2], atoms, 2)
     tracemalloc.start()

@@ -18,7 +18,7 @@ from dksvd.methods.class_dictionaries import class_rates, shake
 from dksvd.methods.stopping import Snapshot, look
 from dksvd.privacy.releases import Kind, Release, clip_factors, whole_run
 from dksvd.records import Array, Record
-from dksvd.sparse.dictionary import Codes, unit_rows
+from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
 from dksvd.training.site import Part, Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
@@ -74,7 +74,7 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     values = classifier.dictionary.pull(embedded, codes, weight)[usage.supported]
     with_metric = course.learns_metric and usage.supported.any()
     if with_metric:
-        values = np.vstack([values, _metric_pull(embedded, atoms, codes, weight)])
+        values = np.vstack([values, _metric_pull(embedded, classifier.dictionary, codes, weight)])
     # A hard row pulls for much of the run, and the wider the rows, the better an average of the
     # sums sets it apart from the rest. So the gain falls from 8 at 64 features to 4 at 256.
     root = math.sqrt(atoms.shape[1])
@@ -126,14 +126,11 @@ def _weigh(
 
 
 def _metric_pull(
-    rows: np.ndarray, atoms: np.ndarray, codes: Codes, weight: np.ndarray
+    rows: np.ndarray, dictionary: Dictionary, codes: Codes, weight: np.ndarray
 ) -> np.ndarray:
     """The weighted −RᵀR, which grows along whatever sets a row further from the wrong classes."""
-    row, group = np.nonzero(weight)
-    residuals = rows[row]
-    for index, value in zip(codes.index[row, group].T, codes.value[row, group].T, strict=True):
-        residuals -= value[:, None] * atoms[index]
-    own = weight[row, group]
+    row, group = (pairs := np.argwhere(weight)).T
+    residuals, own = dictionary.residuals(rows, codes, pairs), weight[row, group]
     lengths = np.bincount(row, np.abs(own) * np.einsum("ij,ij->i", residuals, residuals))
     own = (own * clip_factors(lengths, 1)[row]).astype(np.float32)
     return -(residuals * own[:, None]).T @ residuals

@@ -25,9 +25,7 @@ def per_atom_update(
     everyone = np.ones_like(codes.residual, bool)
     usage = yield from count_usage(job, codes, everyone, codes.residual[:, 0], len(atoms), batch)
     index, value = codes.index[:, 0], codes.value[:, 0]
-    residual = rows.copy()
-    for place in range(index.shape[1]):
-        residual -= value[:, place, None] * atoms[index[:, place]]
+    residual = dictionary.residuals(rows, codes, np.argwhere(everyone))
     users, places = np.nonzero(value)
     order = np.argsort(index[users, places], kind="stable")
     uses = np.split(order, np.searchsorted(index[users, places][order], np.arange(1, len(atoms))))

@@ -7,7 +7,7 @@ import numpy as np
 
 from dksvd.sparse.compiling import aligned
 from dksvd.sparse.lanes import LANES
-from dksvd.sparse.pull import add_pull
+from dksvd.sparse.pull import add_pull, fill_residuals
 from dksvd.sparse.pursuit import pursue
 from dksvd.sparse.threads import map_blocks, serial_blas
 
@@ -48,12 +48,10 @@ class Dictionary:
     def __init__(
         self, atoms: np.ndarray, sizes: np.ndarray | None = None, order_recursive: bool = False
     ) -> None:
-        self.atoms = np.require(atoms, np.float32, ["C", "W"])
+        self.atoms = _plain(atoms)
         self.starts = np.cumsum([0, *([len(atoms)] if sizes is None else sizes)], dtype=np.int64)
         self.order_recursive = order_recursive
-        widest = int(np.diff(self.starts).max())
-        padded = -(-widest // LANES) * LANES
-        self.gram = aligned(len(atoms) * padded).reshape(len(atoms), padded)
+        self.gram = _padded_zeros(len(atoms), int(np.diff(self.starts).max()))
         with serial_blas():
             for start, stop in pairwise(self.starts):
                 self._fill_gram(start, stop)
@@ -116,16 +114,35 @@ class Dictionary:
 
     def pull(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
         """XᵀR (atoms, features), with each row's residual under each group weighted."""
-        rows, weight = (
-            np.require(rows, np.float32, ["C", "W"]),
-            np.require(weight, np.float32, ["C", "W"]),
-        )
+        rows, weight, atoms = _plain(rows), _plain(weight), self._padded_atoms()
 
         def work(part: slice) -> np.ndarray:
-            pull = np.zeros_like(self.atoms)
-            index, value = codes.index[part], codes.value[part]
-            add_pull(rows[part], self.atoms, index, value, weight[part], pull)
+            pull = _padded_zeros(*atoms.shape)
+            add_pull(rows[part], atoms, codes.index[part], codes.value[part], weight[part], pull)
             return pull
 
-        parts = map_blocks(work, len(rows), max(4096, -(-len(rows) // _PULL_PARTS)))
-        return sum(parts[1:], parts[0]) if parts else np.zeros_like(self.atoms)
+        # The parts do not depend on the threads, so neither does the rounding.
+        parts = map_blocks(work, len(rows), max(2304, -(-len(rows) // _PULL_PARTS))) or [0 * atoms]
+        return sum(parts[1:], parts[0])[:, : rows.shape[1]]
+
+    def residuals(self, rows: np.ndarray, codes: Codes, pairs: np.ndarray) -> np.ndarray:
+        """(pairs, features): what is left of a row under a group, for each (row, group)."""
+        atoms, pairs = self._padded_atoms(), np.ascontiguousarray(pairs)
+        left = _padded_zeros(len(pairs), rows.shape[1])
+        fill_residuals(_plain(rows), atoms, codes.index, codes.value, pairs, left)
+        return left[:, : rows.shape[1]]
+
+    def _padded_atoms(self) -> np.ndarray:
+        padded = _padded_zeros(*self.atoms.shape)
+        padded[:, : self.atoms.shape[1]] = self.atoms
+        return padded
+
+
+def _plain(values: np.ndarray) -> np.ndarray:
+    """The one type that the kernels are compiled for."""
+    return np.require(values, np.float32, ["C", "W"])
+
+
+def _padded_zeros(lines: int, width: int) -> np.ndarray:
+    padded = -(-width // LANES) * LANES
+    return aligned(lines * padded).reshape(lines, padded)

@@ -61,7 +61,7 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def load_first(_: Any, array: Any, offset: Any, count: Any) -> Any:
-    """As load, but only so many values are read, and the other lanes are zero."""
+    """As load, but at most so many values are read, and the other lanes are zero."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wanted = builder.fcmp_ordered("<", _PLACES, _spread(builder, args[2]))

@@ -1,9 +1,13 @@
-"""XᵀR, the sum over rows that atom updates need. Callers validate; this does not."""
+"""Residuals R, and XᵀR, the sum that atom updates need. Callers validate; this does not."""
+
+from typing import Any
 
 import numpy as np
-from numba import uint64
 
-from dksvd.sparse.compiling import kernel
+from dksvd.sparse.compiling import inlined, kernel
+from dksvd.sparse.lanes import LANES, load, load_first, spread, store
+
+# Atoms and results are padded with zeros to a multiple of LANES. Each (row, group) is one code.
 
 
 @kernel
@@ -15,21 +19,50 @@ def add_pull(
     weight: np.ndarray,
     pull: np.ndarray,
 ) -> None:
-    """Add the weighted XᵀR to pull (atoms, features). weight is (rows, groups)."""
-    width = uint64(rows.shape[1])
-    residual = np.empty(rows.shape[1], np.float32)
+    """Add the weighted XᵀR to pull (atoms, padded). weight is (rows, groups)."""
+    padded = atoms.shape[1]
     for row in range(len(rows)):
         for group in range(index.shape[1]):
             if weight[row, group] == 0:
                 continue
-            for f in range(width):
-                residual[f] = rows[row, f]
-            for j in range(index.shape[2]):
-                atom, code = uint64(index[row, group, j]), value[row, group, j]
-                for f in range(width):
-                    residual[f] -= code * atoms[atom, f]
-            for j in range(index.shape[2]):
-                atom = uint64(index[row, group, j])
-                code = value[row, group, j] * weight[row, group]
-                for f in range(width):
-                    pull[atom, f] += code * residual[f]
+            for f in range(0, padded, LANES):
+                rest = _residual(rows, atoms, index, value, row, group, f)
+                away = rest * spread(-weight[row, group])  # lanes can subtract but not add
+                for j in range(index.shape[2]):
+                    at = index[row, group, j] * padded + f
+                    store(pull, at, load(pull, at) - spread(value[row, group, j]) * away)
+
+
+@kernel
+def fill_residuals(
+    rows: np.ndarray,
+    atoms: np.ndarray,
+    index: np.ndarray,
+    value: np.ndarray,
+    pairs: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """The residual of each (row, group) in pairs, into out (pairs, padded)."""
+    padded = atoms.shape[1]
+    for place in range(len(pairs)):
+        for f in range(0, padded, LANES):
+            rest = _residual(rows, atoms, index, value, pairs[place, 0], pairs[place, 1], f)
+            store(out, place * padded + f, rest)
+
+
+@inlined
+def _residual(
+    rows: np.ndarray,
+    atoms: np.ndarray,
+    index: np.ndarray,
+    value: np.ndarray,
+    row: int,
+    group: int,
+    f: int,
+) -> Any:
+    """Lanes, from feature f on."""
+    rest = load_first(rows, row * rows.shape[1] + f, rows.shape[1] - f)
+    for j in range(index.shape[2]):
+        atom = load(atoms, index[row, group, j] * atoms.shape[1] + f)
+        rest = rest - spread(value[row, group, j]) * atom
+    return rest

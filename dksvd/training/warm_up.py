@@ -15,4 +15,5 @@ def warm_up() -> None:
     dictionary = Dictionary(rows)
     codes = dictionary.code(rows, 1)
     dictionary.pull(rows, codes, codes.residual)
+    dictionary.residuals(rows, codes, np.argwhere(codes.residual))
     patches.warm_up()
