@@ -307,3 +307,9 @@ def test_an_odd_first_row_is_not_taken_for_column_names(tmp_path, first):
     (tmp_path / "rows.csv").write_text("\n".join([first, *rows]))
     with pytest.raises(DksvdError, match="--no-header"):
         read_table(tmp_path / "rows.csv")
+
+
+def test_a_first_row_of_words_like_those_below_is_not_taken_for_column_names(tmp_path):
+    (tmp_path / "rows.csv").write_text("\n".join(f"name {n},street {n}" for n in range(60)))
+    with pytest.raises(DksvdError, match="--no-header"):
+        read_table(tmp_path / "rows.csv")

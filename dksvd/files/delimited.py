@@ -9,8 +9,8 @@ import gzip
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -121,24 +121,42 @@ def _joined_cells(
             # A quoted cell may run on past the block's last line.
             rows, joined = [], []
             for row, cells in _records(chain(lines, file), separator, done, path.name, len(lines)):
-                done = row - 1
-                if "".join(cells).strip():
+                if cells and (cells[0].strip() or "".join(cells).strip()):
                     rows.append(row)
                     joined.append(JOINT.join(layout.fitted(row, cells)))
+            done = row - 1
             if rows:
                 yield rows, JOINT.join(joined)
 
 
 def _blocks(path: Path, separator: str, layout: Layout, notation: Notation) -> Iterator[Block]:
-    with source.connect() as database:
+    """DuckDB converts each block while the next is being split."""
+    with source.connect() as database, ThreadPoolExecutor(1) as caster:
         # The optimiser would work the whole query out as a constant, which is four times slower.
         database.execute("pragma disable_optimizer")
-        for rows, text in _joined_cells(path, separator, layout):
+
+        def convert(rows: Sequence[int], text: str) -> Block:
             numbers = database.execute(CAST, [notation.for_casting(text)]).fetchnumpy()["x"]
-            yield _block(rows, np.ma.filled(numbers, np.nan).reshape(len(rows), -1), text)
+            return _block(rows, np.ma.filled(numbers, np.nan).reshape(len(rows), -1), text)
+
+        pending = None
+        for rows, text in _joined_cells(path, separator, layout):
+            ready, pending = pending, caster.submit(convert, rows, text)
+            if ready:
+                yield ready.result()
+        if pending:
+            yield pending.result()
 
 
 def _block(rows: Sequence[int], numbers: np.ndarray, text: str) -> Block:
-    # A block of plain numbers is never split.
-    cells = cache(lambda: np.array(text.split(JOINT), object).reshape(numbers.shape))
-    return Block(rows, numbers, lambda place, picked: cells()[picked, place].tolist())
+    """Most cells are plain numbers, so only those that are asked for become strings."""
+    written = np.frombuffer(f"{JOINT}{text}{JOINT}".encode(), np.uint8)
+    joints = np.flatnonzero(written == 0)
+    starts, ends = (places.reshape(numbers.shape) for places in (joints[:-1], joints[1:]))
+
+    def cells(place: int, picked: np.ndarray | slice) -> list[str]:
+        first, sizes = starts[picked, place], ends[picked, place] - starts[picked, place]
+        wanted = np.arange(sizes.sum()) + np.repeat(first - (sizes.cumsum() - sizes), sizes)
+        return written[wanted].tobytes().decode().split(JOINT)[1:]
+
+    return Block(rows, numbers, cells)

@@ -136,7 +136,8 @@ class Gatherer:
     def _read_numbers(self, block: Block) -> None:
         """Completes the block's numbers, and notes the columns that hold text."""
         numbers = block.numbers
-        numbers[np.abs(numbers) >= EXACT_BELOW] = np.nan
+        if _largest(numbers) >= EXACT_BELOW:
+            numbers[np.abs(numbers) >= EXACT_BELOW] = np.nan
         unread = np.isnan(numbers).any(axis=0)
         for place in self.named:
             if place in self.text_places:
@@ -179,7 +180,13 @@ def _only(column: Texts, kept: np.ndarray) -> Texts:
     return Texts(np.append(places, np.int32(-1))[column.codes], values)
 
 
+def _largest(numbers: np.ndarray) -> float:
+    return max(np.fmax.reduce(numbers, None, initial=0), -np.fmin.reduce(numbers, None, initial=0))
+
+
 def _fits_float32(numbers: np.ndarray) -> bool:
+    if _largest(numbers) <= 2**24:
+        return True
     large = numbers[np.abs(numbers) > 2**24]
     with np.errstate(over="ignore"):
         return bool((large.astype(np.float32) == large).all())

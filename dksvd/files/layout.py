@@ -137,7 +137,9 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
         return None if not numbers and 2 * len(new) > len(words) else False
     if not numbers:
         gap = any(holds_numbers(place) for place in range(1, len(first)) if not first[place])
-        return None if words and gap else bool(words)
+        # Above columns where nothing recurs, a row of new words is like any other.
+        varied = all(len(set(cells)) == len(cells) > 8 for cells in map(column, words))
+        return None if words and (gap or varied) else bool(words)
 
     digits = list(numbers.values())
     counting = any(digits == [str(n + base) for n in range(len(digits))] for base in (0, 1))

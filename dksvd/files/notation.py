@@ -40,7 +40,9 @@ class Notation:
 
     def for_casting(self, text: str) -> str:
         """Cells with a point as their mark, and spoilt where SQL's cast is too lenient."""
-        text = text.replace("_", "x").replace("+-", "x")
+        text = text.replace("_", "x")
+        if "+" in text:  # one character is found many times faster than two
+            text = text.replace("+-", "x")
         if self.mark != ".":
             text = text.replace(".", "x")
         return text.replace(",", ".") if self.mark == "," else text

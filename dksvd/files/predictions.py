@@ -1,11 +1,11 @@
 """The CSV file that `predict` writes."""
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import orjson
 
 from dksvd.storage import replacing
 
@@ -16,33 +16,30 @@ NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
 def write_predictions(
-    path: str | Path, header: Sequence[str], blocks: Iterable[Sequence[np.ndarray]]
+    path: str | Path,
+    header: Sequence[str],
+    blocks: Iterable[tuple[Sequence[np.ndarray], np.ndarray]],
 ) -> None:
-    """Each block is a list of columns. The file appears whole or not at all."""
+    """Each block is columns of text, and probabilities. The file appears whole or not at all."""
     with (
         replacing(Path(path)) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as out,
     ):
         out.write(",".join(map(_cell, header)) + "\n")
-        for block in blocks:
-            forms, columns = zip(*map(_prepared, block), strict=True)
-            line = ",".join(forms) + "\n"
-            # An empty line would not count as a row.
-            lines = (line % row if row != ("",) else '""\n' for row in zip(*columns, strict=True))
-            out.write("".join(lines))
+        for texts, probabilities in blocks:
+            rows = zip(*map(_cells, texts), _lines(probabilities), strict=True)
+            out.write("\n".join(map(",".join, rows)) + "\n")
 
 
-def _prepared(column: np.ndarray) -> tuple[str, list]:
-    """A column's format, and the values for it."""
-    column = np.asarray(column)
+def _lines(numbers: np.ndarray) -> list[str]:
+    """Each row with commas between. JSON's writer is ten times faster than Python's formatting."""
+    text = orjson.dumps(numbers.astype(np.float32, order="C"), option=orjson.OPT_SERIALIZE_NUMPY)
+    return text.decode()[2:-2].split("],[")
+
+
+def _cells(column: np.ndarray) -> Iterable[str]:
     values = column.tolist()
-    if column.dtype.kind != "f":
-        cells = {value: _cell(str(value)) for value in set(values)}
-        return "%s", [cells[value] for value in values]
-    form = "%.7g" if column.itemsize <= 4 else "%.15g"
-    if np.isnan(column).any():
-        return "%s", ["" if math.isnan(value) else form % value for value in values]
-    return form, values
+    return map({value: _cell(value) for value in set(values)}.__getitem__, values)
 
 
 def _cell(text: str) -> str:

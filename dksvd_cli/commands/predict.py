@@ -33,13 +33,13 @@ def run(args: argparse.Namespace) -> None:
     as_written = _not_features(args.id, stream_table(args.file, reading), model) if args.id else []
     unseen: Counter[str] = Counter()
 
-    def blocks() -> Iterator[list[np.ndarray]]:
+    def blocks() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         nonlocal rows
         for table in stream_table(args.file, reading, as_written):
             logits = model.logits(table)
             ids = [column_texts(table, need_column(table, name, "--id")) for name in args.id]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
-            yield [*copied, classes[logits.argmax(axis=1)], *softmax(logits).T.astype(np.float32)]
+            yield [*copied, classes[logits.argmax(axis=1)]], softmax(logits)
             rows += len(table)
             unseen.update(model.unseen(table))
 
