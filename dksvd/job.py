@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
+from dksvd.data.table import value_key
 from dksvd.errors import DksvdError
 from dksvd.limits import MOST_ATOMS, MOST_CLASSES, MOST_SPARSITY
 from dksvd.methods import METHODS
@@ -124,6 +125,7 @@ class Job(Record):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         per_atom, gossip = self.schedule == "per-atom", self.consensus == "gossip"
+        weighted = self.class_weight if isinstance(self.class_weight, dict) else {}
         faults = {
             f"--method must be one of {', '.join(METHODS)}": self.method not in METHODS,
             "--sparsity cannot exceed --atoms": (self.sparsity or 0) > (self.atoms or MOST_ATOMS),
@@ -145,6 +147,9 @@ class Job(Record):
             > 0.7,
             "a class needs a name: see --classes and --label-map": not all(
                 map(str.strip, [*self.classes, *self.label_map.values()])
+            ),
+            "--class-weight names a class that --classes does not list": bool(
+                self.classes and {*map(value_key, weighted)} - {*map(value_key, self.classes)}
             ),
             "--epsilon needs --consensus exact": bool(self.epsilon and gossip),
             "--epsilon cannot go with --protection none": bool(self.epsilon and not self.protected),

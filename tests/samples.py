@@ -1,9 +1,11 @@
 """Small data that tests make for themselves."""
 
 import numpy as np
+import pandas as pd
 from sklearn.datasets import load_digits
 
 from dksvd.data.table import table_from_arrays
+from dksvd.files.frames import as_table
 
 QUICK = {"method": "dksvd", "atoms": 30, "sparsity": 3, "warmup": 2, "iterations": 4}
 
@@ -35,6 +37,23 @@ def stripes(rows, shape=(12, 12, 1), seed=0):
         along * random.uniform(0.6, 2, (rows, 1, 1)) + random.uniform(0, 7, (rows, 1, 1))
     )
     return waves[..., None] + 0.3 * random.standard_normal((rows, *shape)), y
+
+
+def clinic(seed, rows=200):
+    random = np.random.default_rng(seed)
+    ill, smoker = random.random((2, rows)) < 0.5
+    return pd.DataFrame(
+        {
+            "Age": 50 + 20 * ill + 5 * random.standard_normal(rows),
+            "Smoker": np.where(smoker, "Yes", "No"),
+            "Dose": random.random(rows),
+            "Outcome": np.where(ill, "Malignant", "Benign"),
+        }
+    )
+
+
+def sites_of(frames):
+    return {f"s{n}": (as_table(frame, None), None) for n, frame in enumerate(frames)}
 
 
 def split(x, y, sites):

@@ -1,7 +1,6 @@
 """Sites need not agree beforehand, and what few rows hold stays at its site."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,26 +13,9 @@ from dksvd.files.frames import as_table
 from dksvd.job import make_job
 from dksvd.training.site import Site
 from dksvd.training.state import State
-from tests.samples import QUICK
+from tests.samples import QUICK, clinic, sites_of
 
 SETTINGS = QUICK | {"label": "outcome"}
-
-
-def clinic(seed, rows=200):
-    random = np.random.default_rng(seed)
-    ill, smoker = random.random((2, rows)) < 0.5
-    return pd.DataFrame(
-        {
-            "Age": 50 + 20 * ill + 5 * random.standard_normal(rows),
-            "Smoker": np.where(smoker, "Yes", "No"),
-            "Dose": random.random(rows),
-            "Outcome": np.where(ill, "Malignant", "Benign"),
-        }
-    )
-
-
-def sites_of(frames):
-    return {f"s{n}": (as_table(frame, None), None) for n, frame in enumerate(frames)}
 
 
 def trained(frames, told=None, **settings):
@@ -82,7 +64,8 @@ def test_missing_values_and_unseen_categories_still_get_a_prediction():
     frames[0].loc[::3, ["Dose", "Smoker"]] = None
     frames[1]["Dose"] = np.nan
     new = clinic(9).assign(Smoker="Pipe", Dose=np.nan)
-    assert (trained(frames).predict(new.drop(columns="Outcome")) == new["Outcome"]).mean() > 0.85
+    model = trained(frames, method="refined")
+    assert (model.predict(new.drop(columns="Outcome")) == new["Outcome"]).mean() > 0.85
 
 
 @pytest.mark.parametrize(
@@ -95,6 +78,7 @@ def test_missing_values_and_unseen_categories_still_get_a_prediction():
         (lambda f: f, {"ignore": "Dos"}, "no site has a column 'Dos'"),
         (lambda f: f, {"label": "Age"}, "too many distinct values"),
         (lambda f: f, {"class_weight": "Bengin=2"}, "'Bengin', which is not one"),
+        (lambda f: f, {"class_weight": "c=2", "classes": "a,b"}, "--classes does not list"),
     ],
 )
 def test_what_does_not_fit_is_named(change, settings, cause):
@@ -118,11 +102,21 @@ def test_rare_values_and_names_never_leave(monkeypatch):
         trained(frames, label="Patient")
     with pytest.raises(DksvdError, match="too many distinct"):
         trained(frames, label="Record", classes="record 0-1,record 0-2")
+    records = {name: "rest" for frame in frames for name in frame["Record"]}
+    with pytest.raises(DksvdError, match="looks like record numbers"):
+        trained(frames, label="Record", label_map=records | {"record 0-1": "picked"})
     assert {name for _, name in written} == {"Yes", "No", "Benign", "Malignant"}
     assert any("'Record' is left out" in note for note in model.notes)
     assert any(
         site == "s0" and notice.startswith("2 rows here are left out") for site, notice in told
     )
+
+
+@pytest.mark.parametrize("epsilon", [3, 100])
+def test_under_epsilon_common_names_pass_and_a_lone_one_does_not(epsilon):
+    frames = [clinic(seed, 1500) for seed in range(3)]
+    frames[0].loc[0, "Smoker"] = "Opium"
+    assert trained(frames, epsilon=epsilon).encoding.categories == (("no", "yes"),)
 
 
 def test_a_declared_class_is_kept_and_unlabelled_rows_are_reported():
@@ -140,7 +134,7 @@ def test_labels_can_be_merged():
     told = []
     assert len(trained(frames, told).classes) == 3
     assert any(site == "s2" and "class Malignant" in notice for site, notice in told)
-    model = trained(frames, label_map="stage 2=Malignant")
+    model = trained(frames, label_map="stage 2=Malignant", method="refined")
     assert model.classes.tolist() == ["Benign", "Malignant"]
     assert model.evaluate(sites_of(frames)["s2"][0])[0].error < 0.15
 

@@ -18,8 +18,7 @@ from dksvd.training.trainer import Trainer
 from site_server.consent import Budget
 from site_server.policy import Policy
 from site_server.run_store import RunStore
-from tests.samples import digits
-from tests.test_columns import clinic, sites_of
+from tests.samples import clinic, digits, sites_of
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)

@@ -106,7 +106,7 @@ def usable_rows(table: Table, job: Job) -> int:
 def make_offer(table: Table, job: Job, test_table: Table | None = None) -> Offer:
     label = label_column(table, job)
     if label is not None:
-        _require_classes(renamed(column_texts(table, label), job.label_map), label, job)
+        _require_classes(column_texts(table, label), label, job)
     unused = {label, table.label, *(find_column(table, name) for name in job.ignore)}
     if job.group is not None:
         unused.add(need_column(table, job.group, "--group"))
@@ -171,7 +171,11 @@ def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:
 
 
 def _require_classes(labels: Texts, column: str, job: Job) -> None:
-    distinct, rows = _variety(labels)
+    written, rows = _variety(labels)
+    distinct = _variety(renamed(labels, job.label_map))[0] if job.label_map else written
+    if job.protected and len(distinct) < len(written) > max(FEW_VALUES, 0.9 * rows):
+        # Mapping record numbers to classes would let a job pick out people.
+        raise Refusal(f"the label column {column!r} looks like record numbers: name another")
     most = min(MOST_CLASSES, max(FEW_VALUES, 0.9 * rows))
     if job.classes:
         # Or listing a person's name as a class would count that person's rows.

@@ -111,13 +111,16 @@ def _like_people(column: int, own: dict[str, int], totals: dict[str, float]) -> 
 
 
 def _threshold(site: Site, total: Sum, columns: int) -> float:
-    """With --epsilon, a name that one row holds gets through with chance under δ/2."""
+    """With --epsilon, a name that one row holds gets through with chance under δ/2.
+
+    It must land, in every table, on a cell that noise or common names have filled to within a row
+    of the threshold. So few cells may be that full.
+    """
     if not site.job.epsilon:
         return LEAST_ROWS - 0.5
-    chance = (site.job.delta / 4 / columns) ** (1 / _TABLES) / math.exp(site.job.epsilon / _TABLES)
-    least = LEAST_ROWS + total.noise * NormalDist().inv_cdf(1 - chance / 2)
-    # A cell that common names fill lets a rare one through, so few cells may be full.
-    if (total.values >= least).mean() > chance / 2 + 8 / len(total.values) ** 0.5 * chance**0.5:
+    chance = (site.job.delta / 2 / columns) ** (1 / _TABLES)
+    least = LEAST_ROWS + total.noise * NormalDist().inv_cdf(1 - chance / 4)
+    if (total.values >= least - 1).mean() > chance:
         raise Refusal("there are too many categories for this --delta: --ignore some text columns")
     return least
 
