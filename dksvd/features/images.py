@@ -63,7 +63,7 @@ def learn_features(site: Site, state: State) -> Summing[State]:
     shape, census = state.encoding.columns.image_shape, state.census
     assert shape is not None and census is not None
     rows, random = site.rows(state, "learning"), shared_random(site.job, state)
-    total = max(1.0, census.counts.sum() * (1 - census.test_share))
+    total = max(1.0, census.learning.sum())
     more = 6 if site.job.epsilon else 1  # only more rows can outweigh that noise
 
     values = max(math.prod(shape), shape[2] * SIDE**2 * _PATCHES)  # held for each image

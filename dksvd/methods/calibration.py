@@ -49,6 +49,9 @@ def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
         losses = _losses(rows, classifier, grid, log_shares) / _WORST
         total = yield Release(Kind.VALIDATION, losses, math.sqrt(len(grid)), blur=0.25)
         doubt = doubt + total.values * _WORST / max(1, 0.7 * total.noise * _WORST)
+    else:
+        # With no rows to ask, trust the dictionaries as far as there are rows for each feature.
+        doubt += grid[:, 1] * 2 * min(8, counts.sum() / classifier.embedding.width)
     belief = np.exp(doubt.min() - doubt)
     sharpness, blend, share = (belief @ grid / belief.sum()).tolist()
     bias = share * log_shares + class_bias(job, state)

@@ -35,7 +35,7 @@ class Shape:
     order_recursive: bool = False
 
 
-def share_atoms(job: Job, state: State, each: int | np.ndarray) -> np.ndarray:
+def share_atoms(job: Job, state: State, each: int | np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Atoms for each class: --atoms split evenly, or else each, as far as its rows allow."""
     assert state.census is not None
     counts = state.census.counts
@@ -48,11 +48,11 @@ def share_atoms(job: Job, state: State, each: int | np.ndarray) -> np.ndarray:
         # An atom needs more rows the longer its noise is.
         assert state.moments is not None
         noise = noise_multiplier(job.epsilon, job.delta) * math.sqrt(len(state.moments.mean))
-        even = np.clip(state.census.training // (14 * noise), 1, even)
+        even = np.clip(rows // (14 * noise), 1, even)
     if job.atoms:
         even = job.atoms // classes + (np.cumsum(learned) <= job.atoms % classes)
     if job.protected or job.atoms is None:
-        even = np.minimum(even, np.maximum(1, state.census.training // _ROWS_PER_ATOM))
+        even = np.minimum(even, np.maximum(1, rows // _ROWS_PER_ATOM))
     return np.where(learned, even, 0).astype(np.int64)
 
 
@@ -64,7 +64,9 @@ def chosen_embedding(job: Job, state: State) -> Embedding:
 
 def usual_shape(job: Job, state: State) -> Shape:
     """The paper's 100 atoms a class and sparsity 10, or fewer for few features or rows."""
-    embedding, sizes = chosen_embedding(job, state), share_atoms(job, state, 100)
+    assert state.census is not None
+    embedding = chosen_embedding(job, state)
+    sizes = share_atoms(job, state, 100, state.census.training)
     sparsity = job.sparsity or int(np.clip(min(embedding.width // 5, sizes.max() // 2), 1, 10))
     return Shape(embedding, sizes, sparsity)
 

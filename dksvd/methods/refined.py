@@ -27,19 +27,25 @@ from dksvd.training.state import State
 Memory = contrast.Memory
 
 _METRIC_FEATURES = 128  # the most for which a metric, of features² values, is learned
-_WORTH_RETURNING = 0.05  # a larger validation share goes back into training after calibration
 _SAFE_PASSES = 10  # a run that sees each row fewer times is not watched for overfitting
 
 
 def shape(job: Job, state: State) -> Shape:
     assert state.census is not None
     embedding, counts = chosen_embedding(job, state), state.census.training
+    rows = state.census.learning if _returning(state) else counts
     # Every site repeats the work on all atoms at each step, so many classes get fewer each.
     most = np.clip(min(4096, 2**20 // embedding.width) // len(counts), 8, 64)
-    sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int))
+    sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int), rows)
     features = len(embedding.gain)
     sparsity = min(features / 2, np.clip(0.75 * math.sqrt(features), 8, 12), sizes.max())
     return Shape(embedding, sizes, job.sparsity or max(1, int(sparsity)), _penalty(job, state))
+
+
+def _returning(state: State) -> bool:
+    """Whether the validation rows are so many that they go back into training after calibration."""
+    assert state.census is not None
+    return state.census.validation_share > 0.05
 
 
 def _crowded(job: Job, state: State) -> bool:
@@ -79,7 +85,7 @@ def _course(job: Job, state: State) -> Course:
 def stages(job: Job, state: State) -> list[Stage]:
     assert state.census is not None
     course, warmup = _course(job, state), 6 if job.warmup is None else job.warmup
-    returning = state.census.validation_share > _WORTH_RETURNING
+    returning = _returning(state)
     last_steps = course.steps // 3 if returning else 0
     first = replace(course, steps=course.steps - last_steps)
     repeating = course.steps * course.rows > _SAFE_PASSES * state.census.training.sum()

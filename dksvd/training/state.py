@@ -19,6 +19,11 @@ class Census(Record):
     validation_share: float
 
     @property
+    def learning(self) -> Array:
+        """Rows of each class that are not test rows, as expected from the share."""
+        return self.counts * (1 - self.test_share)
+
+    @property
     def training(self) -> Array:
         """Rows of each class that are not held out, as expected from the shares."""
         return self.counts * (1 - self.test_share - self.validation_share)
