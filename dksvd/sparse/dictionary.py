@@ -145,4 +145,5 @@ def _plain(values: np.ndarray) -> np.ndarray:
 
 def _padded_zeros(lines: int, width: int) -> np.ndarray:
     padded = -(-width // LANES) * LANES
-    return aligned(lines * padded).reshape(lines, padded)
+    # Uncompiled, as NumPy asks for huge pages and leaves the zeroing to their first use.
+    return aligned.py_func(lines * padded).reshape(lines, padded)

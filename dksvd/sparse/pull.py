@@ -1,4 +1,7 @@
-"""Residuals R, and XᵀR, the sum that atom updates need. Callers validate; this does not."""
+"""Residuals R, and XᵀR, the sum that atom updates need. Callers validate; this does not.
+
+Atoms and results are padded with zeros to a multiple of LANES.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ import numpy as np
 from dksvd.sparse.compiling import inlined, kernel
 from dksvd.sparse.lanes import LANES, load, load_first, spread, store
 
-# Atoms and results are padded with zeros to a multiple of LANES. Each (row, group) is one code.
+_TILE = 8 * LANES
 
 
 @kernel
@@ -21,16 +24,18 @@ def add_pull(
 ) -> None:
     """Add the weighted XᵀR to pull (atoms, padded). weight is (rows, groups)."""
     padded = atoms.shape[1]
-    for row in range(len(rows)):
+    # One tile of one group's atoms stays in the cache while the rows pass.
+    for tile in range(0, padded, _TILE):
         for group in range(index.shape[1]):
-            if weight[row, group] == 0:
-                continue
-            for f in range(0, padded, LANES):
-                rest = _residual(rows, atoms, index, value, row, group, f)
-                away = rest * spread(-weight[row, group])  # lanes can subtract but not add
-                for j in range(index.shape[2]):
-                    at = index[row, group, j] * padded + f
-                    store(pull, at, load(pull, at) - spread(value[row, group, j]) * away)
+            for row in range(len(rows)):
+                if weight[row, group] == 0:
+                    continue
+                for f in range(tile, min(tile + _TILE, padded), LANES):
+                    rest = _residual(rows, atoms, index, value, row, group, f)
+                    away = rest * spread(-weight[row, group])  # lanes can subtract but not add
+                    for j in range(index.shape[2]):
+                        at = index[row, group, j] * padded + f
+                        store(pull, at, load(pull, at) - spread(value[row, group, j]) * away)
 
 
 @kernel
