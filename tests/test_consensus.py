@@ -60,7 +60,7 @@ def test_exact_gives_every_site_the_same_bits_in_two_messages_an_edge(count, top
 
 @pytest.mark.parametrize("protection", ["default", "none"])
 @pytest.mark.parametrize("topology", SHAPES)
-@pytest.mark.parametrize("count", [2, 4, 10])
+@pytest.mark.parametrize("count", [2, 4, 10, 21])
 def test_gossip_meets_its_tolerance_on_the_unmasked_sum(count, topology, protection):
     values = vectors(count) / 100
     summers = summers_for(count, topology=topology, consensus="gossip", protection=protection)
@@ -69,11 +69,17 @@ def test_gossip_meets_its_tolerance_on_the_unmasked_sum(count, topology, protect
 
 
 def test_chebyshev_beats_plain_rounds_which_leave_sites_apart():
-    settings = {"topology": "ring", "consensus": "gossip", "protection": "none"}
-    values, rounds = vectors(10), len(plan_for(10, **settings)[0].momenta)
-    plain, _ = add(summers_for(10, gossip_rounds=rounds, **settings), values)
-    accelerated, _ = add(summers_for(10, **settings), values)
+    settings = {"topology": "random", "consensus": "gossip", "protection": "none"}
+    values, rounds = vectors(40), plan_for(40, **settings)[0].gossip
+    assert rounds[-1].before
+    plain, _ = add(summers_for(40, gossip_rounds=len(rounds), **settings), values)
+    accelerated, _ = add(summers_for(40, **settings), values)
     assert np.ptp(plain, axis=0).max() > 1000 * np.ptp(accelerated, axis=0).max()
+
+
+@pytest.mark.parametrize(("topology", "rounds"), [("ring", 5), ("line", 9), ("star", 2)])
+def test_a_small_graph_takes_one_round_for_each_eigenvalue(topology, rounds):
+    assert len(plan_for(10, topology=topology, consensus="gossip")[0].gossip) == rounds
 
 
 def test_the_users_own_mixing_weights_are_used():

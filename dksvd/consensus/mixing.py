@@ -42,14 +42,14 @@ def tree_sum(plan: MixingPlan, site: str, kind: Kind, words: np.ndarray) -> Exch
 
 
 def gossip_sum(plan: MixingPlan, site: str, kind: Kind, now: np.ndarray) -> Exchanges[np.ndarray]:
-    """The paper's averaging, x ← Wx, as x ← ωWx + (1 − ω)·x_before, times the number of sites."""
+    """The sites' average, times their number."""
     peers, weights, before = plan.gossips_with(site), plan.weights[site], now
-    for momentum in plan.momenta:
+    for step in plan.gossip:
         theirs = yield Exchange(kind, now, peers, peers)
-        mixed = now * (momentum * weights[site])
+        mixed = now * (step.mixed * weights[site] + step.own)
         for peer, vector in zip(peers, theirs, strict=True):
-            mixed += vector * (momentum * weights[peer])
-        if momentum != 1:
-            mixed += before * (1 - momentum)
+            mixed += vector * (step.mixed * weights[peer])
+        if step.before:
+            mixed += before * step.before
         before, now = now, mixed
     return now * len(plan.sites)

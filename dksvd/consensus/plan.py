@@ -10,12 +10,20 @@ MASK_SIZE = 2.0**16
 """A gossip mask, as a multiple of one row's bound. Float64 keeps 37 more bits for the sum."""
 
 
+class Round(Record):
+    """x ← mixed·Wx + own·x + before·x of the round before. The default is the paper's x ← Wx."""
+
+    mixed: float = 1.0
+    own: float = 0.0
+    before: float = 0.0
+
+
 class MixingPlan(Record):
     sites: tuple[str, ...]
     edges: tuple[tuple[str, str], ...] = ()
     parents: dict[str, str] = {}  # exact: a spanning tree; the root has no entry
     weights: dict[str, dict[str, float]] = {}  # gossip: each site's row, itself included
-    momenta: tuple[float, ...] = ()  # gossip: Chebyshev's ω for each round; 1 is a plain round
+    gossip: tuple[Round, ...] = ()  # none for exact
 
     def children(self, site: str) -> tuple[str, ...]:
         return tuple(child for child, parent in self.parents.items() if parent == site)
@@ -47,7 +55,7 @@ class MixingPlan(Record):
             raise ValueError("the tree does not span the sites")
         if not all({*edge} <= sites and frozenset(edge) in linked for edge in used):
             raise ValueError("the plan uses an edge that is not in the graph")
-        if self.momenta and not all(site in self.weights.get(site, {}) for site in sites):
+        if self.gossip and not all(site in self.weights.get(site, {}) for site in sites):
             raise ValueError("the gossip weights leave out a site")
         self.depth()
         return self

@@ -61,7 +61,7 @@ class Summer:
             # Written so that NaN fails too.
             if not (values.max(initial=0) <= limit and values.min(initial=0) >= -limit):
                 raise Refusal(f"a {release.kind.name} contribution is outside its agreed range")
-            if release.kind is Kind.ATOMS and self.plan.momenta:
+            if release.kind is Kind.ATOMS and self.plan.gossip:
                 total = yield from self._gossip(release, values)
             else:
                 total = yield from self._add_fixed_point(release.kind, values, limit, noise)
@@ -131,7 +131,7 @@ class Summer:
         if self.masks:
             self.masks.cover_reals(reals, MASK_SIZE * release.bound)
         total = yield from gossip_sum(self.plan, self.site, release.kind, reals)
-        self.rounds += len(self.plan.momenta)
+        self.rounds += len(self.plan.gossip)
         if not abs(total[-1]) <= release.bound:
             raise Refusal(_MASKS_DIFFER)
         return total[:-1]

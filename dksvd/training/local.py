@@ -51,7 +51,7 @@ class LocalFederation:
                 offers[name] = make_offer(site.table, job, site.test_table)
         state = first_state(job, agree(offers, job))
         # On the tree masks cancel to the bit, so they are worth their time only to an observer.
-        masks = fresh_masks(plan) if job.protected and (observer or plan.momenta) else {}
+        masks = fresh_masks(plan) if job.protected and (observer or plan.gossip) else {}
         self.trainers = {
             name: Trainer(
                 site, Summer(name, plan, job, secrets.token_bytes(32), masks.get(name)), state

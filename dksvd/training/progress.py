@@ -21,7 +21,7 @@ OnProgress = Callable[[Progress], None]
 
 def progress_of(trainer: "Trainer") -> Progress:
     plan = trainer.summer.plan
-    rounds = len(plan.momenta) or 2 * plan.depth()
+    rounds = len(plan.gossip) or 2 * plan.depth()
     return Progress(
         stage="" if trainer.finished else trainer.stage.name,
         step=trainer.state.step,
