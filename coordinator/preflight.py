@@ -1,26 +1,17 @@
-"""Finding what would stop a run before it starts, and asking sites what they are doing."""
+"""Finding what would stop a run before it starts."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
-
-import grpc
 
 from coordinator.conductor import ROSTER_DIFFERS, join_command
 from coordinator.journal import Journal
+from coordinator.polling import ask_all
 from coordinator.topology import build_graph, make_plan
 from dksvd.data.columns import agree
 from dksvd.errors import DksvdError
 from dksvd.job import Job
 from dksvd.membership.folder import Folder
-from dksvd.wire.channels import dial
-from dksvd.wire.diagnosis import Diagnosis, diagnose
+from dksvd.wire.diagnosis import Diagnosis
 from dksvd.wire.offers import offer_from_wire
-from dksvd.wire.v1 import site_pb2 as pb
-from dksvd.wire.v1.site_pb2_grpc import SiteStub
-
-Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
@@ -38,24 +29,6 @@ class Opening:
     neighbours: tuple[str, ...]  # each must reach this site, or be reached by it
 
 
-def _ask_all(
-    folder: Folder, addresses: Mapping[str, str], ask: Callable[[SiteStub], Reply]
-) -> dict[str, Reply | Diagnosis]:
-    def one(site: str) -> Reply | Diagnosis:
-        with dial(folder, site, addresses[site]) as channel:
-            try:
-                return ask(SiteStub(channel))
-            except grpc.RpcError as error:
-                return diagnose(folder, site, addresses[site], error)
-
-    with ThreadPoolExecutor(64) as pool:
-        return dict(zip(addresses, pool.map(one, addresses), strict=True))
-
-
-def statuses(folder: Folder, addresses: Mapping[str, str]) -> dict[str, pb.SiteStatus | Diagnosis]:
-    return _ask_all(folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10))
-
-
 def _dead_edge(a: str, b: str, from_a: str, from_b: str) -> Finding:
     causes = f"from both, {from_a}"
     if from_a != from_b:
@@ -70,7 +43,7 @@ def check(folder: Folder, job: Job, model_copy: bool) -> tuple[list[Finding], li
     graph = build_graph(list(addresses), job)
     plan = make_plan(graph, job)
     join = join_command(Journal.begin(job, tuple(addresses), model_copy))
-    replies = _ask_all(folder, addresses, lambda site: site.Check(join, timeout=120))
+    replies = ask_all(folder, addresses, lambda site: site.Check(join, timeout=120))
 
     findings, offers, unreachable = [], {}, {}
     for site, reply in replies.items():

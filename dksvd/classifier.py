@@ -1,7 +1,7 @@
 """A trained dictionary with its decision rule."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -44,11 +44,6 @@ class Classifier(Record):
     ridge: Ridge | None = None
     blend: float = 0.0  # from the ridge classifier's scores to logits
     bias: Array | None = None
-
-    def but(self, **changes: Any) -> Self:
-        changed = super().but(**changes)
-        changed.__dict__.pop("dictionary", None)
-        return changed
 
     @cached_property
     def dictionary(self) -> Dictionary:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -92,13 +92,20 @@ class Model(Stored):
             yield np.concatenate(map_blocks(partial(self._embed, raw), len(raw), size))
 
     def _embed(self, block: np.ndarray, part: slice) -> np.ndarray:
-        raw, numbers = block[part], self.encoding.columns.numbers
-        for column, codes in self.missing.items():
-            meant = np.array([column in ("", name) for name in numbers], bool)
-            meant.resize(raw.shape[1])
-            values = np.array([float(code) for code in codes if is_number(code)], raw.dtype)
-            raw = np.where(meant & np.isin(raw, values), np.nan, raw)
+        raw = block[part]
+        for meant, codes in self._missing_numbers:
+            raw = np.where(meant & np.isin(raw, codes.astype(raw.dtype)), np.nan, raw)
         return self.classifier.embedding.apply(self.patches.apply(raw) if self.patches else raw)
+
+    @cached_property
+    def _missing_numbers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each entry of missing, the features that it is meant for and its numbers."""
+        entries = []
+        for column, codes in self.missing.items():
+            meant = np.array([column in ("", name) for name in self.encoding.columns.numbers], bool)
+            meant.resize(self.encoding.width)
+            entries.append((meant, np.array([float(code) for code in codes if is_number(code)])))
+        return entries
 
     def with_missing_codes(self, entries: Sequence[str], table: Table) -> Self:
         """Carry the --missing codes that a table was read with, so that prediction knows them."""

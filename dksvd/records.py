@@ -38,7 +38,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        changed = self.model_copy(update=changes)
+        for cached in changed.__dict__.keys() - type(self).model_fields.keys():
+            del changed.__dict__[cached]  # it was worked out from the old fields
+        return changed
 
 
 def explain(error: ValidationError) -> str:

@@ -65,6 +65,8 @@ class Epoch:
         if self.trainer:
             progress = progress_of(self.trainer)
             status.stage, status.step = progress.stage, progress.step
+        elif (store := self.host.store) and store.enlistment.run == self.run:
+            status.step = max(store.states())
         return status
 
     def serve(self, join: pb.Join, commands: Iterator[pb.Command]) -> Iterator[pb.Report]:

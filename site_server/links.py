@@ -39,6 +39,7 @@ class Links:
     ) -> None:
         self.site, self.peers, self.run, self.epoch = site, peers, run, epoch
         self.sent: Counter[str] = Counter()
+        self.rejected: dict[str, str] = {}  # why a peer's stream was cut
         self.waiting_for: tuple[str, ...] = ()
         self._masks, self._dial = masks, dial
         self._changed = threading.Condition()
@@ -103,17 +104,17 @@ class Links:
         return frame is not None and hmac.compare_digest(frame.proof, expected)
 
     def _read(self, peer: str, frames: Iterator[pb.Frame], outbox: Outbox) -> None:
-        inbox, fault = self._inbox[peer], f"the link to {peer} broke"
+        inbox = self._inbox[peer]
         with self._changed:
             self._outbox.setdefault(peer, outbox)
             self._changed.notify_all()
         try:
             for sequence, frame in enumerate(frames, 1):
                 if (frame.run, frame.epoch, frame.sequence) != (self.run, self.epoch, sequence):
-                    fault = f"{peer} sent a replayed or stray frame"
+                    self.rejected[peer] = f"{peer} sent a replayed or stray frame"
                     break
                 if frame.ByteSize() > CHUNK_BYTES + 256:
-                    fault = f"{peer} sent an oversized frame"
+                    self.rejected[peer] = f"{peer} sent an oversized frame"
                     break
                 with self._changed:
                     self._changed.wait_for(lambda: self._failure or len(inbox) < _MOST_QUEUED)
@@ -123,7 +124,7 @@ class Links:
                     self._changed.notify_all()
         except grpc.RpcError:
             pass
-        self.close(fault)
+        self.close(self.rejected.get(peer, f"the link to {peer} broke"))
 
     def exchange(self, exchange: Exchange, step: int) -> list[np.ndarray]:
         self._require_open()

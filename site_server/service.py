@@ -182,6 +182,8 @@ class SiteService(SiteServicer):
             if epoch.links:
                 with suppress(OSError):
                     self.host.audit.record("sent", run=epoch.run, bytes=epoch.links.sent)
+                    for peer, why in [*epoch.links.rejected.items()]:
+                        self.host.audit.record("denied", caller=peer, call="Link", reason=why)
             self.host.metrics.add("epochs", "finished" if epoch.model else "unfinished")
             with self._changed:
                 self._epoch, self._end_call = None, lambda: None  # it would keep the rows' caches

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from coordinator.preflight import statuses
+from coordinator.polling import statuses
 from coordinator.training import train
 from dksvd.membership.folder import ROSTER, Folder
 from dksvd.settings_files import toml_lines

@@ -19,6 +19,7 @@ from dksvd.features.embedding import Embedding
 from dksvd.features.patches import PatchFeatures
 from dksvd.job import Job
 from dksvd.sparse.threads import map_blocks
+from dksvd.training.draws import uniform
 from dksvd.training.state import State
 
 Part = Literal["train", "validation", "learning", "test"]
@@ -32,15 +33,6 @@ _LEAST_TO_SPARE = 12  # a smaller class needs all its rows for training
 def batch_limit(width: int) -> int:
     """The most rows, in the whole federation, that one step should convert at once."""
     return min(65_536, max(4096, 2**24 // width))
-
-
-def _uniform(keys: np.ndarray, *salt: int) -> np.ndarray:
-    """A number in [0, 1) for each key, by the SplitMix64 finaliser."""
-    mixed = keys + np.random.SeedSequence(salt).generate_state(1, np.uint64)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    return (mixed >> np.uint64(11)) * 2.0**-53
 
 
 class _Source:
@@ -70,6 +62,8 @@ class _Source:
         # Copies of a row are numbered, or a table of few distinct rows would lose some whole.
         # Within their group, or removing one would move others into or out of a batch.
         keys += self.groups
+        if np.diff(np.sort(keys)).all():  # ten times faster than finding the copies
+            return keys
         order = np.argsort(keys, kind="stable")
         copy = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
         keys[order] += copy.astype(np.uint64) * factors[1]
@@ -89,7 +83,7 @@ class _Source:
     @cached_property
     def draws(self) -> np.ndarray:
         """What decides each row's part; the rows of a group share it."""
-        return _uniform(np.where(self.groups == 0, self.keys, self.groups), self.job.seed)
+        return uniform(np.where(self.groups == 0, self.keys, self.groups), self.job.seed)
 
     def features(self, index: np.ndarray, patches: PatchFeatures | None) -> np.ndarray:
         return self.encoded.matrix(index) if patches is None else self.patched(patches)[index]
@@ -125,9 +119,15 @@ class Rows:
         """Each row with this chance, or its class's, drawn anew for each step."""
         if np.all(rate >= 1):
             return self
-        draws = _uniform(self._source.keys[self._index], self._source.job.seed, 1, step)
-        chance = rate[self.labels] if isinstance(rate, np.ndarray) else rate
-        return self.take(np.flatnonzero(draws < chance))
+        draws = uniform(self._keys, self._source.job.seed, 1, step)
+        drawn = np.flatnonzero(draws < np.max(rate))
+        if isinstance(rate, np.ndarray):
+            drawn = drawn[draws[drawn] < rate[self.labels[drawn]]]
+        return self.take(drawn)
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return self._source.keys[self._index]
 
     def blocks(self, size: int = 8192) -> Iterator["Rows"]:
         for start in range(0, len(self), size):

@@ -6,6 +6,7 @@ import numpy as np
 
 from dksvd.features import patches
 from dksvd.sparse.dictionary import Dictionary
+from dksvd.training.draws import uniform
 
 
 @cache
@@ -16,4 +17,5 @@ def warm_up() -> None:
     codes = dictionary.code(rows, 1)
     dictionary.pull(rows, codes, codes.residual)
     dictionary.residuals(rows, codes, np.argwhere(codes.residual))
+    uniform(np.zeros(1, np.uint64), 0)
     patches.warm_up()

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from coordinator.preflight import statuses
+from coordinator.polling import statuses
 from dksvd.membership.folder import Folder
 from dksvd.membership.roster import COORDINATOR
 from dksvd.wire.diagnosis import Diagnosis

@@ -1,0 +1,33 @@
+"""One short call to each site, outside any run."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import grpc
+
+from dksvd.membership.folder import Folder
+from dksvd.wire.channels import dial
+from dksvd.wire.diagnosis import Diagnosis, diagnose
+from dksvd.wire.v1 import site_pb2 as pb
+from dksvd.wire.v1.site_pb2_grpc import SiteStub
+
+Reply = TypeVar("Reply")
+
+
+def ask_all(
+    folder: Folder, addresses: Mapping[str, str], ask: Callable[[SiteStub], Reply]
+) -> dict[str, Reply | Diagnosis]:
+    def one(site: str) -> Reply | Diagnosis:
+        with dial(folder, site, addresses[site]) as channel:
+            try:
+                return ask(SiteStub(channel))
+            except grpc.RpcError as error:
+                return diagnose(folder, site, addresses[site], error)
+
+    with ThreadPoolExecutor(64) as pool:
+        return dict(zip(addresses, pool.map(one, addresses), strict=True))
+
+
+def statuses(folder: Folder, addresses: Mapping[str, str]) -> dict[str, pb.SiteStatus | Diagnosis]:
+    return ask_all(folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10))
