@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import dictionaries, flower, operation, training
+from benchmarks import accuracy, dictionaries, flower, operation, training
 from benchmarks.measuring import Setup
 
 TABLES = {
@@ -17,6 +17,7 @@ TABLES = {
     for table in (
         *(dictionaries.coding, dictionaries.learning),
         *(training.paper, flower.flower, training.images, training.prediction, training.epsilon),
+        *(accuracy.tables, accuracy.large_data),
         *(operation.start_up, operation.sizes, operation.federations),
         *(operation.latency, operation.faults),
     )

@@ -1,9 +1,5 @@
-"""Test error of a federation of ten sites, beside three classifiers trained on the pooled rows.
+"""Test error of ten sites, beside three classifiers trained on the pooled rows."""
 
-python -m benchmarks.accuracy --data DIR [NAME ...]
-"""
-
-import argparse
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,10 +16,12 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 from benchmarks.datasets import SPLIT, UNSPLIT, Split
+from benchmarks.measuring import Rows, Setup
 from coordinator.simulation import simulate
 from dksvd.data.partition import partition
 
-SITES, FOLDS, BINS = 10, 5, 10
+SITES, FOLDS, BINS, SEEDS = 10, 5, 10, 3
+_OUR_HEADS = "ten sites", "log-loss", "calibration error"
 
 
 @dataclass(frozen=True)
@@ -34,31 +32,27 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-CASES = {
+_TABLES = {
     "usps": Case("usps", pixels=True),
     **{name: Case(name) for name in ("isolet", "satimage", "pendigits", "heart", "wine-quality")},
-    "mnist256": Case("mnist256", pixels=True),
-    "mnist256-shards": Case("mnist256", pixels=True, scheme="shards"),
-    "mnist256-private": Case("mnist256", pixels=True, settings={"epsilon": 3}),
-    "mnist256-ksvd": Case("mnist256", pixels=True, settings={"method": "ksvd"}),
-    "paper": Case(
-        "paper",
-        pixels=True,
-        settings={"method": "dksvd", "atoms": 500, "sparsity": 10, "warmup": 10, "iterations": 50},
-    ),
-    "mnist": Case("mnist", pixels=True),
-    "mnist-private": Case("mnist", pixels=True, settings={"epsilon": 3}),
-    "fashion": Case("fashion", pixels=True),
+}
+_LARGE = {
+    "MNIST, 28×28": Case("mnist"),
+    "Fashion-MNIST, 28×28": Case("fashion"),
+    "MNIST-256": Case("mnist256"),
+    "the same, two label shards a site": Case("mnist256", scheme="shards"),
+    "the same, `--method ksvd`": Case("mnist256", settings={"method": "ksvd"}),
+    "the same, `--epsilon 3`": Case("mnist256", settings={"epsilon": 3}),
 }
 
 
-def trials(case: Case, folder: Path, seeds: int) -> Iterator[Split]:
+def trials(case: Case, folder: Path) -> Iterator[Split]:
     """The data's own split for each seed, or a new cross-validation for each."""
     if case.data in SPLIT:
-        yield from [SPLIT[case.data](folder)] * seeds
+        yield from [SPLIT[case.data](folder)] * SEEDS
         return
     x, y = UNSPLIT[case.data](folder)
-    folds = RepeatedStratifiedKFold(n_splits=FOLDS, n_repeats=seeds, random_state=0)
+    folds = RepeatedStratifiedKFold(n_splits=FOLDS, n_repeats=SEEDS, random_state=0)
     for train, test in folds.split(x, y):
         yield Split(x[train], y[train], x[test], y[test])
 
@@ -88,35 +82,22 @@ def peers(case: Case, split: Split, seed: int) -> list[float]:
     return errors
 
 
-def table_row(name: str, folder: Path, seeds: int, most_peer_rows: int) -> str:
-    case = CASES[name]
-    splits = list(trials(case, folder, seeds))
+def _our_cells(case: Case, splits: list[Split]) -> tuple[str, ...]:
     error, loss, gap = np.mean([ours(case, split, n) for n, split in enumerate(splits)], axis=0)
-    pooled = ["–"] * 3
-    if len(splits[0].y_train) <= most_peer_rows:
+    return f"{error:.2%}", f"{loss:.3f}", f"{gap:.1%}"
+
+
+def tables(setup: Setup) -> Rows:
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    yield "data", *_OUR_HEADS, "linear SVM", "RBF SVM", "MLP"
+    for name, case in _TABLES.items():
+        splits = list(trials(case, setup.data))
         distinct = splits[:1] if case.data in SPLIT else splits
         errors = np.mean([peers(case, split, n) for n, split in enumerate(distinct)], axis=0)
-        pooled = [f"{peer:.2%}" for peer in errors]
-    return f"| {name} | {error:.2%} | {' | '.join(pooled)} | {loss:.3f} | {gap:.1%} |"
+        yield name, *_our_cells(case, splits), *(f"{error:.2%}" for error in errors)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--data", type=Path, required=True, help="see benchmarks/datasets.py")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument(
-        "--most-peer-rows", type=int, default=10**9, help="skip the peers on larger data"
-    )
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(CASES):
-        parser.error(f"no such data: {', '.join(sorted(unknown))}")
-    warnings.simplefilter("ignore", ConvergenceWarning)
-    print("| data | ten sites | linear SVM | RBF SVM | MLP | our log-loss | calibration error |")
-    print("|---|---|---|---|---|---|---|")
-    for name in options.names or CASES:
-        print(table_row(name, options.data, options.seeds, options.most_peer_rows), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def large_data(setup: Setup) -> Rows:
+    yield "data", *_OUR_HEADS
+    for name, case in _LARGE.items():
+        yield name, *_our_cells(case, list(trials(case, setup.data)))

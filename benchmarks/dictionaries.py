@@ -1,8 +1,17 @@
 """Sparse coding and dictionary learning, beside SPAMS, dictlearn and scikit-learn."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import import_module
+from multiprocessing import get_context
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from benchmarks import datasets
 from benchmarks.measuring import Rows, Setup, median_seconds, timed
@@ -18,39 +27,61 @@ _SIZES = [
 ]
 
 
+def _problem(features: int, atoms: int, rows: int) -> tuple[np.ndarray, ...]:
+    random = np.random.default_rng(0)
+    return tuple(unit_rows(random.standard_normal((n, features))) for n in (rows, atoms))
+
+
+def _spams_at_its_best() -> ModuleType:
+    """SPAMS's wheel has an old OpenBLAS, which gives newer processors its slowest kernels."""
+    (own, *_) = (pool for pool in threadpool_info() if "architecture" in pool)
+    with patch.dict(os.environ, OPENBLAS_CORETYPE=own["architecture"]):
+        return import_module("spams")
+
+
+def _omp(spams: ModuleType, x: np.ndarray, atoms: np.ndarray, sparsity: int) -> Callable[[], Any]:
+    return partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count())
+
+
+def _seconds_as_installed(features: int, atoms: int, sparsity: int, rows: int) -> float:
+    coder = _omp(import_module("spams"), *_problem(features, atoms, rows), sparsity)
+    return median_seconds(coder, repeats=3)[0]
+
+
 def coding(_: Setup) -> Rows:
     import dictlearn
-    import spams
     from sklearn.decomposition import sparse_encode
 
+    spams = _spams_at_its_best()
     yield (
-        "features, atoms, sparsity",
-        "rows",
-        "ours",
-        "one matrix product",
-        "SPAMS",
-        "dictlearn",
-        "scikit-learn",
-        "SPAMS / ours",
+        *("features, atoms, sparsity", "rows", "ours", "one matrix product"),
+        *("SPAMS as installed", "SPAMS at its best", "dictlearn", "scikit-learn"),
     )
-    random = np.random.default_rng(0)
     for features, count, sparsity, rows in _SIZES:
-        x, atoms = (unit_rows(random.standard_normal((n, features))) for n in (rows, count))
-        products = np.empty((rows, count), np.float32)
-        fast = median_seconds(
-            partial(sparse_code, x, atoms, sparsity),
-            partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count()),
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+            plain = fresh.submit(_seconds_as_installed, features, count, sparsity, rows).result()
+        x, atoms = _problem(features, count, rows)
+        ours, best = median_seconds(
+            partial(sparse_code, x, atoms, sparsity), _omp(spams, x, atoms, sparsity), repeats=9
         )
-        fast[1:1] = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)
+        products = np.empty((rows, count), np.float32)
+        (floor,) = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)
         few = x[: rows // 30]
         slow = median_seconds(
             partial(dictlearn.sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
             partial(sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
             repeats=1,
         )
-        each = [t / rows for t in fast] + [t / len(few) for t in slow]
-        cells = [f"{1e6 * t:.3g} µs" if t < 1e-3 else f"{1e6 * t:,.0f} µs" for t in each]
-        yield f"{features}, {count}, {sparsity}", f"{rows:,}", *cells, f"{each[2] / each[0]:.1f}×"
+        peers = [plain, best, *(seconds * rows / len(few) for seconds in slow)]
+        yield (
+            *(f"{features}, {count}, {sparsity}", f"{rows:,}"),
+            *(_microseconds(seconds / rows) for seconds in (ours, floor)),
+            *(f"{_microseconds(seconds / rows)}, {seconds / ours:.1f}×" for seconds in peers),
+        )
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{1e6 * seconds:.3g} µs" if seconds < 1e-3 else f"{1e6 * seconds:,.0f} µs"
 
 
 def _patches() -> np.ndarray:
@@ -71,8 +102,7 @@ def _residual(rows: np.ndarray, atoms: np.ndarray, sparsity: int) -> float:
 
 
 def learning(setup: Setup) -> Rows:
-    import spams
-
+    spams = _spams_at_its_best()
     yield (
         "data, atoms, sparsity",
         "SPAMS batches",
