@@ -123,6 +123,20 @@ def test_memory_does_not_grow_as_rows_times_atoms(monkeypatch):
     assert peak < 4 * len(x) * len(atoms) / 2
 
 
+def test_atoms_that_were_changed_in_place_are_seen_anew():
+    x, atoms = problem()
+    before = sparse_code(x, atoms, 3).toarray()
+    atoms *= 2
+    np.testing.assert_allclose(sparse_code(x, atoms, 3).toarray(), before / 2, atol=1e-6)
+
+
+def test_a_failure_in_any_block_is_raised():
+    x, atoms = problem(rows=9000)
+    for row in 0, 4000, 8999:
+        with pytest.raises(DksvdError, match="NaN"):
+            sparse_code(np.where(np.arange(9000)[:, None] == row, np.nan, x), atoms, 3)
+
+
 def test_callers_on_several_threads_do_not_disturb_each_other():
     x, atoms = problem(rows=2000)
     with ThreadPoolExecutor(4) as pool:

@@ -8,8 +8,11 @@ from scipy.sparse import csr_matrix
 
 from dksvd.errors import DksvdError
 from dksvd.limits import MOST_ATOMS
-from dksvd.sparse.dictionary import Codes, Dictionary
+from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
 from dksvd.sparse.threads import map_blocks
+
+_MOST_KEPT_BYTES = 2**27
+_latest: list[tuple[np.ndarray, Dictionary, np.ndarray]] = []  # at most one
 
 
 def sparse_code(
@@ -31,12 +34,7 @@ def sparse_code(
         raise DksvdError(f"sparsity is {sparsity}; it must be 1 to the {len(given)} atoms")
     sparsity = min(sparsity, rows.shape[1])
 
-    scaled, atom_scales = _moderate(given, "atoms")
-    lengths = np.linalg.norm(scaled, axis=1)
-    lengths[lengths == 0] = 1
-    dictionary = Dictionary(scaled / lengths[:, None], order_recursive=order_recursive)
-    atom_lengths = atom_scales * lengths.astype(np.float64)
-
+    dictionary, atom_lengths = _prepared(given, order_recursive)
     codes = Codes.empty(len(rows), 1, sparsity)
     index, values = codes.index[:, 0], np.empty((len(rows), sparsity))
 
@@ -45,12 +43,27 @@ def sparse_code(
         dictionary.code_block(block, codes.index[part], codes.value[part], codes.residual[part])
         values[part] = codes.value[part, 0] * scales[:, None] / atom_lengths[index[part]]
 
-    # Under a small dictionary a short block is done sooner than Python can hand out the next.
-    map_blocks(work, len(rows), int(np.clip(2**25 // given.size, 512, 2048)))
-    starts = np.arange(len(rows) + 1) * sparsity
+    map_blocks(work, len(rows), dictionary.block_rows(len(rows)))
+    starts = np.arange(0, values.size + 1, sparsity)
     matrix = csr_matrix((values.ravel(), index.ravel(), starts), (len(rows), len(given)))
-    matrix.eliminate_zeros()
+    if not values.all():
+        matrix.eliminate_zeros()
     return matrix
+
+
+def _prepared(atoms: np.ndarray, order_recursive: bool) -> tuple[Dictionary, np.ndarray]:
+    """Unit atoms, and the given lengths. Callers often code batch after batch with one set."""
+    for earlier, dictionary, lengths in _latest.copy():
+        if dictionary.order_recursive == order_recursive and np.array_equal(earlier, atoms):
+            return dictionary, lengths
+    scaled, scales = _moderate(atoms, "atoms")
+    units = unit_rows(scaled)
+    lengths = scales * np.einsum("ij,ij->i", scaled, units)
+    lengths[lengths == 0] = 1
+    dictionary = Dictionary(units, order_recursive=order_recursive)
+    small = dictionary.gram.nbytes + atoms.nbytes <= _MOST_KEPT_BYTES
+    _latest[:] = [(atoms.copy(), dictionary, lengths)] if small else []
+    return dictionary, lengths
 
 
 def _matrix(given: ArrayLike, name: str) -> np.ndarray:

@@ -60,11 +60,10 @@ class Dictionary:
         group, gram = self.atoms[start:stop], self.gram[start:stop, : stop - start]
 
         def work(part: slice) -> None:
-            np.matmul(group[part], group[part].T, out=gram[part, part])
-            np.matmul(group[part], group[part.stop :].T, out=gram[part, part.stop :])
+            np.matmul(group[part], group[part.start :].T, out=gram[part, part.start :])
             gram[part.stop :, part] = gram[part, part.stop :].T
 
-        map_blocks(work, len(group), 512)
+        map_blocks(work, len(group), min(max(128, len(group) // 8), 512))
 
     def code(self, rows: np.ndarray, sparsity: int) -> Codes:
         """Code float32 rows under every group."""
@@ -74,8 +73,13 @@ class Dictionary:
             out = codes.index[part], codes.value[part], codes.residual[part]
             self.code_block(rows[part], *out)
 
-        map_blocks(work, len(rows), _BLOCK_ROWS)
+        map_blocks(work, len(rows), self.block_rows(len(rows)))
         return codes
+
+    def block_rows(self, rows: int) -> int:
+        """Short enough to share among threads, and long enough to be worth handing out."""
+        least = min(max(64, 2**23 // self.atoms.size), 2048)
+        return min(max(least, -(-rows // 4)), max(_BLOCK_ROWS, min(4 * least, 2048)))
 
     def code_block(
         self, rows: np.ndarray, index: np.ndarray, value: np.ndarray, residual: np.ndarray

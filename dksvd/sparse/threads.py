@@ -6,30 +6,31 @@ no result depends on how many threads there are.
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 Result = TypeVar("Result")
 
 _blas_lock = threading.Lock()
-_blas_limit = ExitStack()
+_blas_limits: list[int] = []  # to go back to
 _blas_users = 0
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @cache
 def thread_count() -> int:
     """As many as BLAS would use, so OMP_NUM_THREADS and CPU affinity hold for us too."""
-    return max((pool["num_threads"] for pool in _blas().info()), default=os.cpu_count() or 1)
+    return max((library.num_threads for library in _blas()), default=os.cpu_count() or 1)
 
 
 @cache
@@ -42,27 +43,52 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+def _set_blas_threads(counts: list[int]) -> list[int]:
+    """Returns what they were. threadpoolctl's limit() takes longer than coding a few rows."""
+    before = [library.num_threads for library in _blas()]
+    for library, count in zip(_blas(), counts, strict=True):
+        library.set_num_threads(count)
+    return before
+
+
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread. The limit is process-wide, so the last user out restores it."""
     global _blas_users
     with _blas_lock:
         if _blas_users == 0 and thread_count() > 1:
-            _blas_limit.enter_context(_blas().limit(limits=1))
+            _blas_limits[:] = _set_blas_threads([1] * len(_blas()))
         _blas_users += 1
     try:
         yield
     finally:
         with _blas_lock:
             _blas_users -= 1
-            if _blas_users == 0:
-                _blas_limit.close()
+            if _blas_users == 0 and _blas_limits:
+                _set_blas_threads(_blas_limits)
 
 
 def map_blocks(work: Callable[[slice], Result], rows: int, block: int) -> list[Result]:
-    """work(slice) for each block of rows, in order. work must not call map_blocks."""
-    blocks = [slice(start, min(start + block, rows)) for start in range(0, rows, block)]
+    """work(slice) for each block of rows, in order. work must not call map_blocks.
+
+    The caller takes blocks too, so a short job is done before it would have woken another thread.
+    """
+    waiting, results = iter(range(0, rows, block)), {}
+
+    def take_turns() -> None:
+        try:
+            for start in waiting:
+                results[start] = work(slice(start, min(start + block, rows)))
+        finally:
+            deque(waiting, 0)  # after a failure, leave nothing for the others
+
     with serial_blas():
-        if len(blocks) < 2 or thread_count() == 1:
-            return [work(part) for part in blocks]
-        return list(_pool().map(work, blocks))
+        count = min(thread_count(), -(-rows // block))
+        helpers = [_pool().submit(take_turns) for _ in range(count - 1)]
+        try:
+            take_turns()
+        finally:
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+    return [results[start] for start in sorted(results)]
