@@ -13,6 +13,7 @@ from dksvd.membership.roster import COORDINATOR
 from dksvd.training.progress import OnProgress
 
 WAIT_SECONDS = 60.0
+RESUMABLE = ". The run is kept for --resume"
 
 
 def train(
@@ -46,7 +47,7 @@ def train(
             outcome = conductor.run()
         except DksvdError as error:
             if conductor.journal.step > 2:  # earlier, the cause is in the job or the data
-                raise DksvdError(f"{error}. The run is kept for --resume") from None
+                raise DksvdError(f"{error}{RESUMABLE}") from None
             raise
         if out and outcome.model:
             outcome.model.save(out)

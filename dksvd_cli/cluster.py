@@ -1,6 +1,7 @@
 """Real daemons on loopback, for simulate and demo."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from coordinator.training import RESUMABLE
 from dksvd.data.table import SiteTables
 from dksvd.errors import DksvdError
 from dksvd.membership.roster import COORDINATOR
@@ -38,7 +40,14 @@ def local_daemons(sites: Mapping[str, SiteTables]) -> Iterator[Path]:
         with _launched(folders) as lines, ThreadPoolExecutor(4) as pool:
             addresses = pool.map(_address, folders, lines, sites.values())
             provision(root, dict(zip(sites, addresses, strict=True)))
-            yield root / COORDINATOR
+            try:
+                yield root / COORDINATOR
+            except DksvdError as error:
+                # Nobody can restart these daemons or resume their run.
+                for folder, line in zip(folders, lines, strict=True):
+                    if _has_closed(line):
+                        raise _death(folder) from None
+                raise DksvdError(str(error).removesuffix(RESUMABLE)) from None
 
 
 @contextmanager
@@ -60,16 +69,28 @@ def _launched(folders: list[Path]) -> Iterator[tuple[socket.socket, ...]]:
         finally:
             for end in ours:
                 end.close()
-            process.wait()
+            os.killpg(process.pid, signal.SIGCONT)  # or a frozen daemon could not follow
 
 
 def _address(folder: Path, line: socket.socket, tables: SiteTables) -> str:
     if port := launcher.hand_over(line, tables):
         return f"127.0.0.1:{port}"
-    cause = "it was killed"
+    raise _death(folder)
+
+
+def _has_closed(line: socket.socket) -> bool:
+    with suppress(BlockingIOError):
+        return not line.recv(1, socket.MSG_DONTWAIT)
+    return False
+
+
+def _death(folder: Path) -> DksvdError:
+    """Its log is JSON, but for Python's own last words."""
+    cause = "it was killed, perhaps for lack of memory"
     with suppress(FileNotFoundError, IndexError):
-        cause = (folder / launcher.LOG).read_text().splitlines()[-1]
-    raise DksvdError(f"the daemon {folder.name} did not start: {cause}")
+        last = (folder / launcher.LOG).read_text().splitlines()[-1]
+        cause = cause if last.startswith("{") else last
+    return DksvdError(f"the daemon of {folder.name} has died: {cause}")
 
 
 def notices(coordinator: Path) -> dict[str, list[str]]:

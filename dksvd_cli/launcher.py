@@ -44,14 +44,16 @@ class _Parcel(Stored):
     tables: tuple[_Packed, ...]
 
 
+def _packed(table: Table) -> _Packed:
+    """Without the file's name, which need not be Unicode. The command has told of its faults."""
+    texts = {name: (column.codes, column.values) for name, column in table.texts.items()}
+    faults = dict.fromkeys(table.faults, "")
+    return _Packed(**vars(table) | {"texts": texts, "source": "its file", "faults": faults})
+
+
 def hand_over(line: socket.socket, tables: SiteTables) -> str:
     """Give a daemon its rows. Returns the port that it listens on, or "" if it has died."""
-    packed = [
-        vars(table) | {"texts": {name: (t.codes, t.values) for name, t in table.texts.items()}}
-        for table in tables
-        if table is not None
-    ]
-    parcel = _Parcel(tables=packed).to_bytes()
+    parcel = _Parcel(tables=[_packed(table) for table in tables if table is not None]).to_bytes()
     try:
         line.sendall(len(parcel).to_bytes(8))
         line.sendall(parcel)

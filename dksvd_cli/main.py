@@ -64,7 +64,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 def main(words: Sequence[str] | None = None) -> int:
     # gRPC logs each failed handshake by itself; we name the cause in our own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs for it too
+    for number in signal.SIGTERM, signal.SIGHUP:  # so that clean-up runs for them too
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         args = _parse(sys.argv[1:] if words is None else words)
         return args.run(args) or 0

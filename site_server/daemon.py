@@ -64,6 +64,7 @@ class Daemon:
         self._server.stop(None).wait()
         self._service.stop()
         self._threads.shutdown()
+        self._service.comparing.shutdown()
 
 
 def serve(host: Host, listen: str, on_ready: Callable[[int], None] = lambda port: None) -> None:

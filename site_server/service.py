@@ -36,6 +36,7 @@ class SiteService(SiteServicer):
         self._epoch: Epoch | None = None
         self._changed = threading.Condition()
         self._stopping = False
+        self.comparing = ThreadPoolExecutor(1, "compare")
         self._end_call: Callable[[], object] = lambda: None
 
     def Steer(
@@ -189,7 +190,7 @@ class SiteService(SiteServicer):
                 self._epoch, self._end_call = None, lambda: None  # it would keep the rows' caches
                 self._changed.notify_all()
             if epoch.model and self.host.compare_alone:
-                threading.Thread(target=self._compare, args=(epoch,), daemon=False).start()
+                self.comparing.submit(self._compare, epoch)
 
     def _compare(self, epoch: Epoch) -> None:
         """Tell the owner what federating gained. It gives way to the next job, and to a stop."""

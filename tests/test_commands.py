@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,6 +64,18 @@ def test_simulate_evaluate_and_predict(run, seeded_children):
     wrong = written["prediction"] != np.array(["'=1+1", "b", "c"])[Y]
     assert wrong.mean() == pytest.approx(scored["error"]) and scored["error"] < 0.2
     np.testing.assert_allclose(written.filter(like="probability").sum(axis=1), 1, atol=1e-5)
+
+
+def test_a_files_name_need_not_be_unicode(run, tmp_path):
+    (tmp_path / "rows.npz").rename(tmp_path / "caf\udce9.npz")
+    assert run("simulate", "caf\udce9.npz", "--out=m", *WORDS)["rounds"] > 0
+
+
+def test_predict_names_a_word_among_numbers(run, tmp_path):
+    run("fit", "rows.csv", "--label=kind", "--ignore=id", "--out=m", *WORDS)
+    (tmp_path / "new.csv").write_text("a,b,c,d\n1,1,1,1\nfifty,1,1,1\n")
+    assert "'fifty'" in run("predict", "m", "new.csv", "--out=p.csv")
+    assert not (tmp_path / "p.csv").exists()
 
 
 def test_a_job_file_is_read_and_the_command_line_wins(run, tmp_path):
@@ -134,14 +147,32 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_simulate_leaves_no_process_behind(run, tmp_path, monkeypatch, stop):
+@pytest.fixture
+def endless_simulation(run, tmp_path, monkeypatch):
+    """The command, and its launcher and three daemons."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     words = ["simulate", "rows.npz", "--out=m", *WORDS, "--iterations=99999"]
-    parent = psutil.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True)
+    # The tests may run under nohup, which the command would inherit.
+    hang_up = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    parent = psutil.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True, preexec_fn=hang_up)
     wait_until(lambda: list(tmp_path.glob("dksvd-*/site1/run/*.checkpoint")))
-    daemons = parent.children(recursive=True)
-    assert len(daemons) == 1 + 3  # the launcher too
+    (launcher,) = parent.children()
+    assert len(launcher.children()) == 3
+    return parent, [launcher, *launcher.children()]
+
+
+def test_simulate_names_a_daemon_that_died(endless_simulation):
+    parent, daemons = endless_simulation
+    daemons[-1].kill()
+    last = parent.communicate()[1].splitlines()[-1]
+    assert parent.returncode == 1 and "has died: it was killed" in last
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_simulate_leaves_no_process_behind(endless_simulation, tmp_path, stop):
+    parent, daemons = endless_simulation
+    if stop == signal.SIGINT:
+        daemons[-1].suspend()
     parent.send_signal(stop)
     assert "Traceback" not in parent.communicate()[1]
     wait_until(lambda: all(map(has_ended, daemons)))

@@ -58,3 +58,8 @@ def test_ksvd_recovers_planted_atoms():
     assert np.linalg.norm(
         learner.inverse_transform(learner.transform(x)) - x
     ) < 0.25 * np.linalg.norm(x)
+
+
+def test_ksvd_tells_classes_apart_when_each_could_span_the_space():
+    x, y = load_iris(return_X_y=True)
+    assert KSVDClassifier(n_nonzero_coefs=5).fit(x, y).score(x, y) > 0.9

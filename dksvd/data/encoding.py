@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from dksvd.data.columns import Columns, column_names, column_texts, renamed
-from dksvd.data.table import Table, Texts, name_key, value_key
+from dksvd.data.table import Table, Texts, is_number, name_key, value_key
 from dksvd.errors import DksvdError
 from dksvd.records import Record
 
@@ -65,9 +65,10 @@ class EncodedTable:
 
     def _lacks(self, name: str) -> DksvdError:
         table = self.table
-        for own in table.texts:
+        for own, texts in table.texts.items():
             if name_key(own) == name_key(name):
-                worded = f"{table.source}: column {own!r} holds text, but numbers are expected"
+                word = next((v for v in texts.values if not is_number(value_key(v))), "text")
+                worded = f"{table.source}: column {own!r} holds {word[:40]!r}, which is no number"
                 return DksvdError(table.faults.get(own, worded))
         return DksvdError(f"{table.source} has no column {name!r}, which the model needs")
 

@@ -22,11 +22,18 @@ def stages(job: Job, state: State) -> list[Stage]:
     if state.encoding.classes:
         # --validation-share 0 asks for the paper's rule alone, whatever the classes' sizes.
         prior = 0.0 if job.validation_share == 0 else 0.5
-        return [start_stage(), learning, calibration_stage(prior)]
+        return [start_stage(_telling_apart), learning, calibration_stage(prior)]
     if job.schedule == "per-atom":
         return [start_stage(), learning]
     step, thinning = partial(_anneal, repeats=repeats), partial(_thinning, repeats=repeats)
     return [start_stage(_close_fitting), replace(learning, step=step, thinning=thinning)]
+
+
+def _telling_apart(job: Job, state: State) -> Shape:
+    """With a sparsity near the number of features, every class would fit every row."""
+    shape = usual_shape(job, state)
+    spanning = 2 * shape.sparsity > shape.embedding.width
+    return replace(shape, code_penalty=0.1) if spanning else shape
 
 
 def _close_fitting(job: Job, state: State) -> Shape:
