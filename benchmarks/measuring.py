@@ -37,7 +37,13 @@ def timed(work: Callable[[], Result]) -> tuple[float, Result]:
 
 def median_seconds(*works: Callable[[], object], repeats: int = 5) -> list[float]:
     """The rivals take turns, so that a slow spell of the machine falls on all of them."""
-    times = [[timed(work)[0] for work in works] for _ in range(repeats + 1)][1:]
+
+    def turn(work: Callable[[], object]) -> float:
+        if len(works) > 1:
+            time.sleep(0.05)  # a rival's threads spin for a while after it returns
+        return timed(work)[0]
+
+    times = [[turn(work) for work in works] for _ in range(repeats + 1)][1:]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
