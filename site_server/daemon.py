@@ -14,6 +14,7 @@ from dksvd.errors import DksvdError
 from dksvd.limits import MOST_SITES
 from dksvd.membership.folder import Folder
 from dksvd.membership.roster import split_address
+from dksvd.sparse.threads import serial_blas
 from dksvd.training.warm_up import warm_up
 from dksvd.wire.channels import SERVER_OPTIONS, server_credentials
 from dksvd.wire.v1.site_pb2_grpc import add_SiteServicer_to_server
@@ -76,7 +77,8 @@ def serve(host: Host, listen: str, on_ready: Callable[[int], None] = lambda port
     stopped = threading.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: stopped.set())
-    with host.folder.locked():
+    # BLAS's own threads spin while they wait, which starves daemons that share a machine.
+    with host.folder.locked(), serial_blas():
         daemon = Daemon(host, listen)
         log.info("serving", extra={"fields": {"site": host.folder.name, "listen": listen}})
         on_ready(daemon.port)

@@ -15,7 +15,6 @@ from dksvd.errors import Refusal
 from dksvd.model import Model, make_model
 from dksvd.privacy.masks import Masks
 from dksvd.run_record import PHASES, RunRecord
-from dksvd.sparse.threads import serial_blas
 from dksvd.training.progress import progress_of
 from dksvd.training.site import Site
 from dksvd.training.trainer import Trainer
@@ -159,18 +158,17 @@ class Epoch:
                 raise Refusal("the phases are out of order")
             self._phase, self._next_phase = phase, PHASES[(PHASES.index(phase) + 1) % len(PHASES)]
             began, before = time.perf_counter(), links.sent.copy()
-            with serial_blas():
-                if phase == "coding":
-                    self._require_room(admission, trainer)
-                    trainer.code()
-                elif phase == "consensus":
-                    self._exchange(trainer.consensus())
-                else:
-                    self.host.metrics.add("steps", trainer.stage.name)
-                    self._exchange(trainer.update())
-                    store.remember(trainer.state)
-                    if advance.checkpoint:
-                        store.checkpoint(trainer.state, advance.safe_step)
+            if phase == "coding":
+                self._require_room(admission, trainer)
+                trainer.code()
+            elif phase == "consensus":
+                self._exchange(trainer.consensus())
+            else:
+                self.host.metrics.add("steps", trainer.stage.name)
+                self._exchange(trainer.update())
+                store.remember(trainer.state)
+                if advance.checkpoint:
+                    store.checkpoint(trainer.state, advance.safe_step)
             seconds[phase], sent[phase] = time.perf_counter() - began, (links.sent - before).total()
             self.host.metrics.add("phase_seconds", phase, seconds[phase])
             for peer, count in (links.sent - before).items():

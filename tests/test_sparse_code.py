@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,6 +137,18 @@ def test_a_failure_in_any_block_is_raised():
     for row in 0, 4000, 8999:
         with pytest.raises(DksvdError, match="NaN"):
             sparse_code(np.where(np.arange(9000)[:, None] == row, np.nan, x), atoms, 3)
+
+
+def test_any_thread_can_hold_blas_to_one_thread():
+    script = """if True:
+    import numpy, threading, threadpoolctl
+    from dksvd.sparse.threads import serial_blas
+    def show():
+        with serial_blas():
+            print(max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
+    show()
+    threading.Thread(target=show).start()"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1", b"1"]
 
 
 def test_callers_on_several_threads_do_not_disturb_each_other():

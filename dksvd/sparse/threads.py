@@ -47,7 +47,8 @@ def _set_blas_threads(counts: list[int]) -> list[int]:
     """Returns what they were. threadpoolctl's limit() takes longer than coding a few rows."""
     before = [library.num_threads for library in _blas()]
     for library, count in zip(_blas(), counts, strict=True):
-        library.set_num_threads(count)
+        # From 3.8 on, the public setter ignores every thread but the first that called it.
+        getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
     return before
 
 
