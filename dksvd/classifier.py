@@ -57,9 +57,9 @@ class Classifier(Record):
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """(rows, classes) for embedded rows; the highest wins."""
-        codes = self.dictionary.code(rows, self.sparsity)
         if self.weights is None:
-            return -np.log(codes.residual + np.float32(ENERGY_FLOOR))
+            return -np.log(self.dictionary.misfits(rows, self.sparsity) + np.float32(ENERGY_FLOOR))
+        codes = self.dictionary.code(rows, self.sparsity)
         scores = np.einsum("rs,rsc->rc", codes.value[:, 0], self.weights[codes.index[:, 0]])
         return np.abs(scores) if self.absolute else scores
 

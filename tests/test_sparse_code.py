@@ -168,6 +168,9 @@ def test_groups_code_and_pull_as_separate_dictionaries_would():
         residual = x - alone @ atoms[part]
         np.testing.assert_allclose(codes.residual[:, group], (residual**2).sum(1), rtol=1e-3)
         np.testing.assert_allclose(pull[part], alone.T @ (weight[:, [group]] * residual), atol=1e-3)
+        pairs = np.column_stack([np.arange(len(x)), np.full(len(x), group)])
+        np.testing.assert_allclose(grouped.residuals(x, codes, pairs), residual, atol=1e-3)
+    np.testing.assert_array_equal(grouped.misfits(x, 4), codes.residual)
     np.testing.assert_array_equal(
         grouped.code_own(x, own, 4).index[:, 0], codes.index[np.arange(len(x)), own]
     )

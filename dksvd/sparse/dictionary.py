@@ -1,6 +1,6 @@
 """Unit atoms in groups, and the codes of rows under them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +12,9 @@ from dksvd.sparse.pursuit import pursue
 from dksvd.sparse.threads import map_blocks, serial_blas
 
 _BLOCK_ROWS = 512
-_PULL_PARTS = 4
+_BLOCK_PRODUCTS = 2**23  # multiplications that take about as long as waking a thread
+# Each part of a pull needs its own copy of the atoms. The usual batch, near 4,096 rows, makes two.
+_PULL_PARTS, _PULL_ROWS = 4, 2304
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
@@ -67,19 +69,26 @@ class Dictionary:
 
     def code(self, rows: np.ndarray, sparsity: int) -> Codes:
         """Code float32 rows under every group."""
-        codes = Codes.empty(len(rows), len(self.starts) - 1, sparsity)
+        return self._fill(rows, Codes.empty(len(rows), len(self.starts) - 1, sparsity))
 
+    def misfits(self, rows: np.ndarray, sparsity: int) -> np.ndarray:
+        """The squared residuals of code() alone, which spares the memory of the codes."""
+        none = Codes.empty(0, len(self.starts) - 1, sparsity)
+        residual = np.empty((len(rows), len(self.starts) - 1), np.float32)
+        return self._fill(rows, replace(none, residual=residual)).residual
+
+    def _fill(self, rows: np.ndarray, codes: Codes) -> Codes:
         def work(part: slice) -> None:
-            out = codes.index[part], codes.value[part], codes.residual[part]
-            self.code_block(rows[part], *out)
+            self.code_block(rows[part], codes.index[part], codes.value[part], codes.residual[part])
 
         map_blocks(work, len(rows), self.block_rows(len(rows)))
         return codes
 
     def block_rows(self, rows: int) -> int:
-        """Short enough to share among threads, and long enough to be worth handing out."""
-        least = min(max(64, 2**23 // self.atoms.size), 2048)
-        return min(max(least, -(-rows // 4)), max(_BLOCK_ROWS, min(4 * least, 2048)))
+        """A quarter of the rows, if that is worth handing to a thread and fits in its cache."""
+        worthwhile = min(max(64, _BLOCK_PRODUCTS // self.atoms.size), 4 * _BLOCK_ROWS)
+        fitting = min(max(_BLOCK_ROWS, 4 * worthwhile), 4 * _BLOCK_ROWS)
+        return min(max(worthwhile, -(-rows // 4)), fitting)
 
     def code_block(
         self, rows: np.ndarray, index: np.ndarray, value: np.ndarray, residual: np.ndarray
@@ -126,7 +135,8 @@ class Dictionary:
             return pull
 
         # The parts do not depend on the threads, so neither does the rounding.
-        parts = map_blocks(work, len(rows), max(2304, -(-len(rows) // _PULL_PARTS))) or [0 * atoms]
+        size = max(_PULL_ROWS, -(-len(rows) // _PULL_PARTS))
+        parts = map_blocks(work, len(rows), size) or [0 * atoms]
         return sum(parts[1:], parts[0])[:, : rows.shape[1]]
 
     def residuals(self, rows: np.ndarray, codes: Codes, pairs: np.ndarray) -> np.ndarray:

@@ -49,7 +49,8 @@ def pursue(
 
     products (rows, atoms) holds row·atom, energies (rows,) the squared row lengths, and gram[k]
     atom k's products with its own group, padded with zeros to a multiple of LANES. Fills index and
-    value (rows, groups, sparsity) and the squared residuals (rows, groups).
+    value (rows, groups, sparsity) and the squared residuals (rows, groups). If index and value have
+    no rows, only the residuals are worked out.
     """
     sparsity, padded = index.shape[2], gram.shape[1]
     places = min(LANES, 1 + _CACHED_VALUES // ((sparsity + 1) * padded))
@@ -76,6 +77,10 @@ def pursue(
                     _take_atom(team, m, j, own)
                 for m in range(members if j + 1 < steps else 0):
                     _choose_next(team, m, j, own, order_recursive)
+            for m in range(members):
+                residual[uint64(first + m), group] = max(team.energy[m], np.float32(0))
+            if not len(index):
+                continue
             _back_substitute(team, steps)
             for m in range(members):
                 row = uint64(first + m)
@@ -83,7 +88,6 @@ def pursue(
                     found = team.along[j, m] if j < steps else np.float32(0)
                     index[row, group, j] = start + np.int64(team.chosen[j, m]) if found else 0
                     value[row, group, j] = found
-                residual[row, group] = max(team.energy[m], np.float32(0))
 
 
 @inlined

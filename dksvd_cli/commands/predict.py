@@ -9,6 +9,7 @@ from dksvd.classifier import softmax
 from dksvd.data.columns import column_names, column_texts, need_column
 from dksvd.data.table import Table, name_key
 from dksvd.files.predictions import write_predictions
+from dksvd.files.source import BLOCK_CELLS
 from dksvd.files.tables import stream_table
 from dksvd.model import Model, load_model
 from dksvd_cli import options
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
     def blocks() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         nonlocal rows
-        for table in stream_table(args.file, reading, as_written):
+        for table in _short(stream_table(args.file, reading, as_written), len(classes)):
             logits = model.logits(table)
             ids = [column_texts(table, need_column(table, name, "--id")) for name in args.id]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
@@ -47,6 +48,13 @@ def run(args: argparse.Namespace) -> None:
     write_predictions(args.out, header, blocks())
     lines = [f"Wrote {rows:,} rows to {args.out}.", *unseen_lines(unseen)]
     show(args.json, {"rows": rows, "out": str(args.out), "unseen": unseen}, lines)
+
+
+def _short(tables: Iterator[Table], classes: int) -> Iterator[Table]:
+    """With many classes, a block's output is far larger than its input."""
+    step = 2 * BLOCK_CELLS // max(1, classes)
+    for table in tables:
+        yield from (table.take(slice(at, at + step)) for at in range(0, len(table), step))
 
 
 def _not_features(wanted: list[str], blocks: Iterator[Table], model: Model) -> list[str]:
