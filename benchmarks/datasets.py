@@ -81,7 +81,6 @@ SPLIT: dict[str, Callable[[Path], Split]] = {
     "mnist": partial(stored, name="mnist"),
     "fashion": fashion,
     "mnist256": mnist256,
-    "paper": paper,
     **{name: partial(flattened, name=name) for name in ("usps", "isolet", "satimage", "pendigits")},
 }
 """Data sets that come with test rows."""

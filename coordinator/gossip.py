@@ -45,15 +45,15 @@ def given_weights(graph: nx.Graph, job: Job) -> np.ndarray:
 def plan_rounds(matrix: np.ndarray, job: Job) -> tuple[Round, ...]:
     """The plain rounds that were asked for, or else the fewest that meet the tolerance."""
     sites = len(matrix)
-    # W less the average has W's other eigenvalues, and a zero.
-    second = float(np.abs(np.linalg.eigvalsh(matrix - 1 / sites)).max())
+    others = np.linalg.eigvalsh(matrix)[:-1]  # the last is 1, and belongs to the average
+    second = float(np.abs(others).max())
     if second > 1 - 1e-7:
         raise DksvdError("--mixing-weights never converge: give each site and link some weight")
     if job.gossip_rounds:
         return (Round(),) * job.gossip_rounds
     size = MASK_SIZE * sites if job.protected else 1  # of a site's vector, in rows' bounds
     rounds = _chebyshev(second, size * sites**1.5 / job.gossip_tolerance)
-    roots = _distinct(np.linalg.eigvalsh(matrix)[:-1])
+    roots = _distinct(others)
     if len(roots) < len(rounds):
         finite = tuple(Round(mixed=1 / (1 - root), own=root / (root - 1)) for root in roots)
         if size * _error(matrix, finite) < job.gossip_tolerance:

@@ -23,7 +23,7 @@ def losses(classifier: Classifier, rows: np.ndarray, labels: np.ndarray) -> dict
     for start in range(0, len(rows), _BLOCK):
         part = slice(start, start + _BLOCK)
         own = np.arange(len(rows[part])), labels[part]
-        energies = classifier.dictionary.code(rows[part], classifier.sparsity).residual
+        energies = classifier.dictionary.misfits(rows[part], classifier.sparsity)
         residuals[part] = energies[own] if energies.shape[1] > 1 else energies[:, 0]
         # Ordered as the cross-entropy is, but sure rows do not all round to zero.
         logits = classifier.logits(rows[part])

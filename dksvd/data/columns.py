@@ -173,10 +173,11 @@ def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:
 def _require_classes(labels: Texts, column: str, job: Job) -> None:
     written, rows = _variety(labels)
     distinct = _variety(renamed(labels, job.label_map))[0] if job.label_map else written
-    if job.protected and len(distinct) < len(written) > max(FEW_VALUES, 0.9 * rows):
+    nearly_unique, merged = max(FEW_VALUES, 0.9 * rows), len(distinct) < len(written)
+    if job.protected and merged and len(written) > nearly_unique:
         # Mapping record numbers to classes would let a job pick out people.
         raise Refusal(f"the label column {column!r} looks like record numbers: name another")
-    most = min(MOST_CLASSES, max(FEW_VALUES, 0.9 * rows))
+    most = min(MOST_CLASSES, nearly_unique)
     if job.classes:
         # Or listing a person's name as a class would count that person's rows.
         distinct -= set(map(value_key, job.classes))

@@ -45,6 +45,11 @@ def is_number(key: str) -> bool:
     return key.isascii() and key.removeprefix("-").replace(".", "", 1).isdecimal()
 
 
+def largest_magnitude(numbers: np.ndarray) -> float:
+    """Of real numbers, without a copy of them. NaN does not count."""
+    return max(np.fmax.reduce(numbers, None, initial=0), -np.fmin.reduce(numbers, None, initial=0))
+
+
 @lru_cache(4)
 def positions(count: int) -> tuple[str, ...]:
     """The names of columns that have none."""

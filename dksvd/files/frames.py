@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from dksvd.data.table import ARRAY_LABEL, Table, Texts, name_key, table_from_arrays
+from dksvd.data.table import (
+    ARRAY_LABEL,
+    Table,
+    Texts,
+    largest_magnitude,
+    name_key,
+    table_from_arrays,
+)
 from dksvd.errors import DksvdError
 from dksvd.files.arrays import checked_labels
 from dksvd.files.gather import Gatherer
@@ -23,10 +30,7 @@ def as_table(x: Any, y: Any, source: str = "x", allow_empty: bool = False) -> Ta
     x = np.asarray(x)
     if not 2 <= x.ndim <= 4 or x.dtype.kind not in "biuf" or not (x.size or allow_empty):
         raise DksvdError(f"{source} must be rows or images of numbers, not {x.dtype} {x.shape}")
-    if (
-        x.dtype.kind == "f"
-        and np.isinf([f.reduce(x, None, initial=0) for f in (np.fmin, np.fmax)]).any()
-    ):
+    if x.dtype.kind == "f" and np.isinf(largest_magnitude(x)):
         raise DksvdError(f"{source} holds infinity; a missing value is NaN")
     labels = None if y is None else checked_labels(_filled(y), len(x), f"{source}'s y")
     return table_from_arrays(x, labels, source)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dksvd.data.table import Table, Texts, value_key
+from dksvd.data.table import Table, Texts, largest_magnitude, value_key
 from dksvd.errors import DksvdError
 from dksvd.files.faults import refuse_totals, stray_text
 from dksvd.files.notation import EXACT_BELOW, Notation, is_missing
@@ -136,7 +136,7 @@ class Gatherer:
     def _read_numbers(self, block: Block) -> None:
         """Completes the block's numbers, and notes the columns that hold text."""
         numbers = block.numbers
-        if _largest(numbers) >= EXACT_BELOW:
+        if largest_magnitude(numbers) >= EXACT_BELOW:
             numbers[np.abs(numbers) >= EXACT_BELOW] = np.nan
         unread = np.isnan(numbers).any(axis=0)
         for place in self.named:
@@ -180,12 +180,8 @@ def _only(column: Texts, kept: np.ndarray) -> Texts:
     return Texts(np.append(places, np.int32(-1))[column.codes], values)
 
 
-def _largest(numbers: np.ndarray) -> float:
-    return max(np.fmax.reduce(numbers, None, initial=0), -np.fmin.reduce(numbers, None, initial=0))
-
-
 def _fits_float32(numbers: np.ndarray) -> bool:
-    if _largest(numbers) <= 2**24:
+    if largest_magnitude(numbers) <= 2**24:
         return True
     large = numbers[np.abs(numbers) > 2**24]
     with np.errstate(over="ignore"):

@@ -32,7 +32,7 @@ def write_predictions(
 
 
 def _lines(numbers: np.ndarray) -> list[str]:
-    """Each row with commas between. JSON's writer is ten times faster than Python's formatting."""
+    """Each row with commas between. JSON's writer makes no Python object for each number."""
     text = orjson.dumps(numbers.astype(np.float32, order="C"), option=orjson.OPT_SERIALIZE_NUMPY)
     return text.decode()[2:-2].split("],[")
 

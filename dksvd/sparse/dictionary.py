@@ -12,7 +12,7 @@ from dksvd.sparse.pursuit import pursue
 from dksvd.sparse.threads import map_blocks, serial_blas
 
 _BLOCK_ROWS = 512
-_BLOCK_PRODUCTS = 2**23  # multiplications that take about as long as waking a thread
+_BLOCK_PRODUCTS = 2**23  # fewer multiplications are not worth waking a thread for
 # Each part of a pull needs its own copy of the atoms. The usual batch, near 4,096 rows, makes two.
 _PULL_PARTS, _PULL_ROWS = 4, 2304
 

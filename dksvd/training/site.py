@@ -62,7 +62,7 @@ class _Source:
         # Copies of a row are numbered, or a table of few distinct rows would lose some whole.
         # Within their group, or removing one would move others into or out of a batch.
         keys += self.groups
-        if np.diff(np.sort(keys)).all():  # ten times faster than finding the copies
+        if np.diff(np.sort(keys)).all():  # no copies, so the stable sort can be spared
             return keys
         order = np.argsort(keys, kind="stable")
         copy = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
