@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from dksvd.errors import DksvdError
+from dksvd.version import RELEASE
 from dksvd_cli.output import say
 
 COMMANDS = {
@@ -37,19 +38,11 @@ class _Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
-class _Version(argparse.Action):
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"cloud-dksvd {version('cloud-dksvd')}")
-        raise SystemExit(0)
-
-
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="dksvd", description="Train one classifier across sites; every row stays where it is."
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"cloud-dksvd {RELEASE}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, purpose in COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
