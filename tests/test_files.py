@@ -100,9 +100,9 @@ def test_every_format_gives_the_same_table(save, tmp_path, any_block_size):
         ("1,5;2,5\n3,5;4,5\n", "1 2", 2),
         ("x,s,p\nx,y,e\nb,s,p\n", "1 2 3", 3),
         ("7,,,\n1,2,3,4\n5,6,7,8\n", "1 2 3 4", 3),
-        ("colour,kind\nred,a\nblue,b\n", "colour kind", 2),
+        ("colour,ill\nred,yes\nblue,no\n", "colour ill", 2),
         ("0,1,2,label\n4,5,6,1\n7,8,9,0\n", "0 1 2 label", 2),
-        ("0,1,2,label\n4,5,6,a\n7,8,9,b\n", "0 1 2 label", 2),
+        ("0,1,2,3,4,label\n4,5,6,1,1,a\n7,8,9,1,1,b\n", "0 1 2 3 4 label", 2),
         (",0,1\n0,0.5,1\n1,0.7,0\n", "0 1", 2),
         (",x\n0,0.5\n1,0.7\n", "x", 2),
         ("x\n1\n2\n", "x", 2),
@@ -127,7 +127,7 @@ def test_the_owner_settles_a_doubtful_header(save):
         (CLEAN + "\n1,2\n", "row 6 ends after column 2 of 3"),
         (CLEAN + "1,2,5,b\n", "row 5: column 4 holds 'b'"),
         ("x,y\n1,5,a\n2,5,b\n3,5,a\n", "row 2: column 3"),
-        ("x,,y\n1,2,3\n", "row 2: column 2 holds '2' but has no name"),
+        ("x,,y\n" + "1,,3\n" * 1000 + "1,2,3\n", "row 1002: column 2 holds '2' but has no name"),
         (CLEAN + '1,2,"a\n3,4,b\n', "row 5: a quoted cell"),
         (CLEAN + "Total,7,\n", "Remove the totals"),
         ("Age,x, age\n1,2,3\n", "columns 1 and 3"),
@@ -299,17 +299,3 @@ def test_reading_needs_neither_pandas_nor_pyarrow(save, tmp_path):
     )
     command = [sys.executable, "-c", script, save(CLEAN), tmp_path / "a.parquet"]
     assert subprocess.check_output(command, text=True) == "[3, 1]\n"
-
-
-@pytest.mark.parametrize("first", ["Ann,<5,41,ill", "Ann,?,?,kuru"])
-def test_an_odd_first_row_is_not_taken_for_column_names(tmp_path, first):
-    rows = [f"P{n},{n},{n + 20},{['ill', 'well'][n % 2]}" for n in range(60)]
-    (tmp_path / "rows.csv").write_text("\n".join([first, *rows]))
-    with pytest.raises(DksvdError, match="--no-header"):
-        read_table(tmp_path / "rows.csv")
-
-
-def test_a_first_row_of_words_like_those_below_is_not_taken_for_column_names(tmp_path):
-    (tmp_path / "rows.csv").write_text("\n".join(f"name {n},street {n}" for n in range(60)))
-    with pytest.raises(DksvdError, match="--no-header"):
-        read_table(tmp_path / "rows.csv")

@@ -19,6 +19,24 @@ HEAD_CELLS = 2**16
 INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 """What pandas calls a row index that has no name."""
 
+MISSING_MARK = "?"
+NAME = re.compile(r"[\W_]*[^\W\d_]")
+DIGITS = re.compile(r"\d+")
+DATE_OR_AMOUNT = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|[\d.,]+ \D{1,6}$")
+FLAGS = frozenset({"true", "false", "yes", "no"})
+PLACEHOLDER = re.compile(
+    r"[-.*_]+|[<>≤≥~]=? ?[\d.,]+|unk(nown)?|missing|none|nil|refused|declined|pending|tbd|"
+    r"n\.[ad]\.?|not (done|known|available|applicable|measured|recorded)|[-+]?inf",
+    re.IGNORECASE,
+)
+"""What people type in place of a measurement."""
+
+CHANCE_COUNT = 4
+"""A row of data may count up from 0 or 1 this far by chance."""
+
+NAMES_A_NUMBER = 3
+"""A header may hold a number, such as a year, for every so many names above numbers."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -69,14 +87,20 @@ def find_layout(head: list[Record], reading: Reading, source: str) -> Layout:
     codes = {entry.rpartition("=")[2].strip() for entry in reading.missing}
     rows = [["" if cell in codes or is_missing(cell) else cell for cell in row] for _, row in head]
     start = _title_rows([cells for _, cells in head])
+
+    def is_header(at: int) -> bool | None:
+        marked = zip(rows[at], head[at][1], strict=True)
+        first = [cell or MISSING_MARK * bool(written) for cell, written in marked]
+        return _is_header(first, rows[at + 1 :])
+
     if reading.header is False:  # Only a line that cannot be a row is a title.
         start = next((at for at in range(start) if len(head[at][1]) > 1), start)
-    elif start and _is_header(rows[start], rows[start + 1 :]) is False:
+    elif start and is_header(start) is False:
         start = 0
     row, first = head[start]
     header = reading.header
     if header is None:
-        header = _is_header(rows[start], rows[start + 1 :])
+        header = is_header(start)
     if header is None:
         raise DksvdError(
             f"{source}, row {row} could be column names or data. Give --header or --no-header."
@@ -117,37 +141,57 @@ def _title_rows(rows: list[list[str]]) -> int:
 
 
 def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
-    """Whether a row holds names, or None if it could go either way. Missing cells are ""."""
+    """Whether a row holds names, or None if it could go either way.
 
-    def column(place: int) -> list[str]:
-        return [row[place] for row in below if place < len(row) and row[place] and row != first]
+    Column names leave the site. So a row is taken for them only if a name stands above a column
+    of numbers, dates or flags, and nothing in the row is like the data below it. Missing cells
+    are "" below, and MISSING_MARK in the first row if a code was written.
+    """
+    others = [row for row in below if row != first]  # Files joined end to end repeat the header.
+    columns = [
+        [row[place] for row in others if place < len(row) and row[place]]
+        for place in range(len(first))
+    ]
+    typed = [2 * sum(map(_is_typed, cells)) > len(cells) for cells in columns]
+    numbers = [place for place, cell in enumerate(first) if looks_numeric(cell)]
+    words = sorted({at for at, cell in enumerate(first) if cell} - {*numbers})
+    coded = {at for at in words if first[at] == MISSING_MARK}
+    like_data = {at for at in words if _is_like(first[at], columns[at], typed[at])}
+    names = [at for at in words if at not in like_data and at not in coded]
+    evidence = sum(typed[at] and bool(NAME.match(first[at])) for at in names)
+    margin = next((at for at, cells in enumerate(columns) if cells), 0)
+    gap = any(columns[at] and not first[at] for at in range(margin + 1, len(first)))
 
-    def holds_numbers(place: int) -> bool:
-        cells = column(place)
-        return 2 * sum(map(looks_numeric, cells)) > len(cells)
-
-    numbers = {place: cell for place, cell in enumerate(first) if looks_numeric(cell)}
-    words = [place for place, cell in enumerate(first) if cell and place not in numbers]
-    new = [place for place in words if first[place] not in column(place)]
-    over_numbers = sum(map(holds_numbers, new))
-    # Column names leave the site, so a row with any mark of data is not taken for them unasked.
-    if over_numbers and over_numbers >= len(numbers):
-        return None if numbers and len(new) < len(words) else True
-    if len(new) < len(words):  # A word recurs in its column, as a category does.
-        return None if not numbers and 2 * len(new) > len(words) else False
-    if not numbers:
-        gap = any(holds_numbers(place) for place in range(1, len(first)) if not first[place])
-        # Above columns where nothing recurs, a row of new words is like any other.
-        varied = all(len(set(cells)) == len(cells) > 8 for cells in map(column, words))
-        return None if words and (gap or varied) else bool(words)
-
-    digits = list(numbers.values())
+    digits = [first[at] for at in numbers]
     counting = any(digits == [str(n + base) for n in range(len(digits))] for base in (0, 1))
-    if counting and len(digits) > 1:  # pandas numbers the columns of an array
-        cells = (cell for place in numbers for cell in column(place))
-        certain = words or len(digits) > 4 or not all(cell.isdecimal() for cell in cells)
-        return True if certain else None
+    # pandas numbers the columns of an array.
+    if counting and len(digits) > 1 and not like_data and not coded:
+        fractions = not any(cell.isdecimal() for at in numbers for cell in columns[at])
+        unlike = not words and (fractions or not first[0])
+        return True if evidence or unlike or len(digits) > CHANCE_COUNT else None
+    if evidence:
+        doubt = like_data or coded or gap
+        return None if doubt or evidence < NAMES_A_NUMBER * len(numbers) else True
+    if like_data:
+        return None if not numbers and len(names) > len(like_data) else False
+    if not numbers:  # A file of one such row is refused for having no data.
+        return (None if below else True) if names else False
     # Names can be numbers too, such as years or wavelengths beside the word "label".
     rising = len(digits) > 2 and all((len(a), a) < (len(b), b) for a, b in pairwise(digits))
-    over_categories = any(min(Counter(column(place)).values(), default=0) > 2 for place in new)
-    return None if over_numbers or over_categories or (rising and words and below) else False
+    over_categories = any(min(Counter(columns[at]).values(), default=0) > 2 for at in names)
+    odd = any(typed[at] for at in names)
+    return None if odd or over_categories or (rising and words and below) else False
+
+
+def _is_typed(cell: str) -> bool:
+    return looks_numeric(cell) or cell.casefold() in FLAGS or bool(DATE_OR_AMOUNT.match(cell))
+
+
+def _is_like(word: str, cells: list[str], typed: bool) -> bool:
+    """Whether a word recurs below, has the form of the codes below, or stands in for a value."""
+    if word in cells or (cells and all(cell.casefold() in FLAGS for cell in (word, *cells))):
+        return True
+    if typed and PLACEHOLDER.fullmatch(word):
+        return True
+    form = DIGITS.sub("0", word)
+    return "0" in form and 2 * sum(DIGITS.sub("0", cell) == form for cell in cells) > len(cells)
