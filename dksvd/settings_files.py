@@ -1,10 +1,10 @@
 """TOML files that people edit, read into validated records."""
 
-import json
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
+import tomli_w
 from pydantic import ValidationError
 
 from dksvd.errors import DksvdError
@@ -27,7 +27,6 @@ def read_settings(path: Path, kind: type[RecordT]) -> RecordT:
         raise DksvdError(f"{path}: {explain(error)}") from None
 
 
-def toml_lines(record: Record) -> str:
-    """A flat record's fields. JSON's strings, numbers and lists are TOML's too."""
-    fields = record.model_dump(exclude_none=True)
-    return "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+def to_toml(record: Record) -> str:
+    """TOML has no null, so fields that are None are left out."""
+    return tomli_w.dumps(record.model_dump(exclude_none=True))

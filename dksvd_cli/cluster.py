@@ -15,7 +15,7 @@ from coordinator.training import RESUMABLE
 from dksvd.data.table import SiteTables
 from dksvd.errors import DksvdError
 from dksvd.membership.roster import COORDINATOR
-from dksvd.settings_files import toml_lines
+from dksvd.settings_files import to_toml
 from dksvd.sparse.threads import thread_count
 from dksvd_cli import launcher
 from dksvd_cli.provisioning import provision
@@ -36,7 +36,7 @@ def local_daemons(sites: Mapping[str, SiteTables]) -> Iterator[Path]:
         # Each daemon picks a free port, which the rosters then get.
         provision(root, dict.fromkeys(sites, "127.0.0.1:1"))
         for folder in folders:
-            (folder / POLICY).write_text(toml_lines(_OPEN_POLICY))
+            (folder / POLICY).write_text(to_toml(_OPEN_POLICY))
         with _launched(folders) as lines, ThreadPoolExecutor(4) as pool:
             addresses = pool.map(_address, folders, lines, sites.values())
             provision(root, dict(zip(sites, addresses, strict=True)))

@@ -12,7 +12,7 @@ import numpy as np
 from coordinator.polling import statuses
 from coordinator.training import train
 from dksvd.membership.folder import ROSTER, Folder
-from dksvd.settings_files import toml_lines
+from dksvd.settings_files import to_toml
 from dksvd.storage import write_atomically
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd_cli.provisioning import provision
@@ -63,7 +63,7 @@ class Federation:
             self.set_policy(site, **policy)
 
     def set_policy(self, site, **policy):
-        write_atomically(self.root / site / POLICY, toml_lines(Policy(**policy)))
+        write_atomically(self.root / site / POLICY, to_toml(Policy(**policy)))
 
     def set_address(self, member, site, address):
         """Where one member's roster says that a site is."""

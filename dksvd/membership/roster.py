@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from dksvd.errors import DksvdError
 from dksvd.records import Record
-from dksvd.settings_files import toml_lines
+from dksvd.settings_files import to_toml
 from dksvd.storage import write_atomically
 
 COORDINATOR, AUTHORITY = "coordinator", "authority"
@@ -92,8 +92,6 @@ class Roster(Record):
         return hashlib.sha256(repr(keys).encode()).digest()
 
     def save(self, path: Path) -> None:
-        head = (
-            "# Whom this folder trusts. Delete a [[site]] to remove it; no restart is needed.\n"
-            f'version = {self.version}\ncoordinator_tls_key = "{self.coordinator_tls_key}"\n'
-        )
-        write_atomically(path, head + "".join(f"\n[[site]]\n{toml_lines(m)}" for m in self.site))
+        head = "# Whom this folder trusts. Delete a [[site]] to remove it; no restart is needed.\n"
+        # A written `site = []` would clash with a [[site]] that the owner adds by hand.
+        write_atomically(path, head + to_toml(self).replace("site = []\n", ""))

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from dksvd.membership.roster import COORDINATOR
-from dksvd.settings_files import toml_lines
+from dksvd.settings_files import to_toml
 from dksvd.storage import write_atomically
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, prepare_member
@@ -17,5 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     name, address = (COORDINATOR, None) if args.member == COORDINATOR else parse_site(args.member)
     path = args.out / "request.toml"
-    write_atomically(path, toml_lines(prepare_member(args.out, name, address)))
+    write_atomically(path, to_toml(prepare_member(args.out, name, address)))
     show(args.json, {"request": str(path)}, [f"Send {path} to the authority. It holds no secret."])
