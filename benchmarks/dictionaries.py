@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
-from itertools import cycle
 from multiprocessing import get_context
 from types import ModuleType
 from typing import Any
@@ -45,12 +44,6 @@ def _omp(spams: ModuleType, x: np.ndarray, atoms: np.ndarray, sparsity: int) -> 
     return partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count())
 
 
-def _ours_from_scratch(x: np.ndarray, atoms: np.ndarray, sparsity: int) -> Callable[[], Any]:
-    """Other atoms at each call, or sparse_code would reuse their Gram matrix."""
-    turns = cycle([atoms, -atoms])
-    return lambda: sparse_code(x, next(turns), sparsity)
-
-
 def _seconds_as_installed(features: int, atoms: int, sparsity: int, rows: int) -> float:
     coder = _omp(import_module("spams"), *_problem(features, atoms, rows), sparsity)
     return median_seconds(coder, repeats=3)[0]
@@ -69,7 +62,7 @@ def coding(_: Setup) -> Rows:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             plain = fresh.submit(_seconds_as_installed, features, count, sparsity, rows).result()
         x, atoms = _problem(features, count, rows)
-        rivals = _ours_from_scratch(x, atoms, sparsity), _omp(spams, x, atoms, sparsity)
+        rivals = partial(sparse_code, x, atoms, sparsity), _omp(spams, x, atoms, sparsity)
         ours, best = median_seconds(*rivals, repeats=9)
         products = np.empty((rows, count), np.float32)
         (floor,) = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)

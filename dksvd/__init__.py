@@ -8,7 +8,7 @@ from dksvd.lazy import lazy_exports
 if TYPE_CHECKING:
     from dksvd.estimators import KSVD, DKSVDClassifier, KSVDClassifier, RefinedClassifier
     from dksvd.model import load_model
-    from dksvd.sparse.coding import sparse_code
+    from dksvd.sparse.coding import SparseCoder, sparse_code
 
 __all__ = [
     "KSVD",
@@ -16,10 +16,12 @@ __all__ = [
     "DksvdError",
     "KSVDClassifier",
     "RefinedClassifier",
+    "SparseCoder",
     "load_model",
     "sparse_code",
 ]
 __getattr__ = lazy_exports(
     __name__,
-    dict.fromkeys(__all__, "estimators") | {"load_model": "model", "sparse_code": "sparse.coding"},
+    dict.fromkeys(__all__, "estimators")
+    | {"load_model": "model", "SparseCoder": "sparse.coding", "sparse_code": "sparse.coding"},
 )

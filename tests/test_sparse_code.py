@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import orthogonal_mp
 
-from dksvd import DksvdError, sparse_code
+from dksvd import DksvdError, SparseCoder, sparse_code
 from dksvd.sparse.dictionary import Dictionary, unit_rows
 
 
@@ -125,11 +125,23 @@ def test_memory_does_not_grow_as_rows_times_atoms(monkeypatch):
     assert peak < 4 * len(x) * len(atoms) / 2
 
 
-def test_atoms_that_were_changed_in_place_are_seen_anew():
-    x, atoms = problem()
-    before = sparse_code(x, atoms, 3).toarray()
-    atoms *= 2
-    np.testing.assert_allclose(sparse_code(x, atoms, 3).toarray(), before / 2, atol=1e-6)
+def test_a_coder_keeps_its_own_atoms_for_every_batch():
+    x, atoms = (part.astype(np.float32) for part in problem())
+    coder = SparseCoder(atoms, order_recursive=True)
+    expected = [naive_omp(row, atoms, 3, order_recursive=True) for row in x[:4]]
+    atoms[:] = 0
+    codes = [coder.code(batch, 3).toarray() for batch in (x[:2], x[2:4])]
+    np.testing.assert_allclose(np.vstack(codes), expected, atol=1e-3)
+
+
+def test_sparse_code_keeps_no_memory(monkeypatch):
+    monkeypatch.setattr("dksvd.sparse.threads.thread_count", lambda: 1)  # others let go later
+    x, atoms = problem(atoms=1000)
+    tracemalloc.start()
+    sparse_code(x, atoms, 2)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < atoms.nbytes
 
 
 def test_a_failure_in_any_block_is_raised():
@@ -139,16 +151,22 @@ def test_a_failure_in_any_block_is_raised():
             sparse_code(np.where(np.arange(9000)[:, None] == row, np.nan, x), atoms, 3)
 
 
-def test_any_thread_can_hold_blas_to_one_thread():
+def test_any_thread_can_limit_blas_and_any_other_restore_it():
     script = """if True:
-    import numpy, threading, threadpoolctl
+    import numpy, threadpoolctl
+    from concurrent.futures import ThreadPoolExecutor
     from dksvd.sparse.threads import serial_blas
     def show():
-        with serial_blas():
-            print(max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
+        print(max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
+    threadpoolctl.threadpool_limits(2)  # which puts the main thread in control
+    other, limit = ThreadPoolExecutor(1), serial_blas()
+    other.submit(limit.__enter__).result()
     show()
-    threading.Thread(target=show).start()"""
-    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1", b"1"]
+    limit.__exit__(None, None, None)
+    show()
+    other.submit(threadpoolctl.threadpool_limits, 3).result()
+    show()"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1", b"2", b"3"]
 
 
 def test_callers_on_several_threads_do_not_disturb_each_other():
@@ -158,7 +176,7 @@ def test_callers_on_several_threads_do_not_disturb_each_other():
     assert all(np.array_equal(first, other) for other in others)
 
 
-def test_groups_code_and_pull_as_separate_dictionaries_would():
+def test_groups_give_the_codes_and_gradients_of_separate_dictionaries():
     x, atoms = (part.astype(np.float32) for part in problem())
     grouped, own = Dictionary(atoms, np.array([37, 0, 33])), np.arange(len(x)) % 2 * 2
     codes, weight = grouped.code(x, 4), np.linspace(-1, 1, 3 * len(x)).reshape(-1, 3)

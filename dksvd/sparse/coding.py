@@ -1,4 +1,4 @@
-"""sparse_code: the public, validating edge of the OMP kernel."""
+"""The public, validating edge of the OMP kernel."""
 
 import operator
 
@@ -11,59 +11,62 @@ from dksvd.limits import MOST_ATOMS
 from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
 from dksvd.sparse.threads import map_blocks
 
-_MOST_KEPT_BYTES = 2**27
-_latest: list[tuple[np.ndarray, Dictionary, np.ndarray]] = []  # at most one
+# Rows whose squared length lies between these need no rescaling for float32.
+_SAFE_ENERGIES = 1e-16, 1e24
+
+
+class SparseCoder:
+    """Orthogonal matching pursuit (OMP) with fixed atoms, whose Gram matrix is computed once.
+
+    atoms is (atoms, features), of any real dtype and any lengths. It is copied.
+    `order_recursive` picks the atom that lowers the residual most, as SPAMS does, in place of the
+    atom most correlated with it: a smaller residual for a little more time.
+    """
+
+    def __init__(self, atoms: ArrayLike, order_recursive: bool = False) -> None:
+        given = _matrix(atoms, "atoms")
+        if not 1 <= len(given) <= MOST_ATOMS:
+            raise DksvdError(f"there are {len(given)} atoms; the limit is 1 to {MOST_ATOMS}")
+        scaled, scales = _rescaled(given, "atoms")
+        units = unit_rows(scaled)
+        self._lengths = scales * np.einsum("ij,ij->i", scaled, units)
+        self._lengths[self._lengths == 0] = 1
+        self._dictionary = Dictionary(units, order_recursive=order_recursive)
+
+    def code(self, x: ArrayLike, sparsity: int) -> csr_matrix:
+        """Code x (rows, features), so that `codes @ atoms` approximates it.
+
+        Returns (rows, atoms) with at most `sparsity` entries a row, accurate to float32.
+        """
+        rows, dictionary = _matrix(x, "x"), self._dictionary
+        atoms, features = dictionary.atoms.shape
+        if rows.shape[1] != features:
+            raise DksvdError(f"x has {rows.shape[1]} features but the atoms have {features}")
+        if not 1 <= operator.index(sparsity) <= atoms:
+            raise DksvdError(f"sparsity is {sparsity}; it must be 1 to the {atoms} atoms")
+        sparsity = min(sparsity, features)
+
+        codes = Codes.empty(len(rows), 1, sparsity)
+        index, values = codes.index[:, 0], np.empty((len(rows), sparsity))
+
+        def work(part: slice) -> None:
+            block, scales = _rescaled(rows[part], "x")
+            dictionary.code_block(block, codes.index[part], codes.value[part], codes.residual[part])
+            values[part] = codes.value[part, 0] * scales[:, None] / self._lengths[index[part]]
+
+        map_blocks(work, len(rows), dictionary.block_rows(len(rows)))
+        starts = np.arange(0, values.size + 1, sparsity)
+        matrix = csr_matrix((values.ravel(), index.ravel(), starts), (len(rows), atoms))
+        if not values.all():
+            matrix.eliminate_zeros()
+        return matrix
 
 
 def sparse_code(
     x: ArrayLike, atoms: ArrayLike, sparsity: int, *, order_recursive: bool = False
 ) -> csr_matrix:
-    """Code rows by orthogonal matching pursuit, so that `codes @ atoms` approximates `x`.
-
-    x is (rows, features) and atoms is (atoms, features), of any real dtype and any lengths.
-    Returns (rows, atoms) with at most `sparsity` entries a row, accurate to float32.
-    `order_recursive` picks the atom that lowers the residual most, as SPAMS does, in place of the
-    atom most correlated with it: a smaller residual for a little more time.
-    """
-    rows, given = _matrix(x, "x"), _matrix(atoms, "atoms")
-    if rows.shape[1] != given.shape[1]:
-        raise DksvdError(f"x has {rows.shape[1]} features but the atoms have {given.shape[1]}")
-    if not 1 <= len(given) <= MOST_ATOMS:
-        raise DksvdError(f"there are {len(given)} atoms; the limit is 1 to {MOST_ATOMS}")
-    if not 1 <= operator.index(sparsity) <= len(given):
-        raise DksvdError(f"sparsity is {sparsity}; it must be 1 to the {len(given)} atoms")
-    sparsity = min(sparsity, rows.shape[1])
-
-    dictionary, atom_lengths = _prepared(given, order_recursive)
-    codes = Codes.empty(len(rows), 1, sparsity)
-    index, values = codes.index[:, 0], np.empty((len(rows), sparsity))
-
-    def work(part: slice) -> None:
-        block, scales = _moderate(rows[part], "x")
-        dictionary.code_block(block, codes.index[part], codes.value[part], codes.residual[part])
-        values[part] = codes.value[part, 0] * scales[:, None] / atom_lengths[index[part]]
-
-    map_blocks(work, len(rows), dictionary.block_rows(len(rows)))
-    starts = np.arange(0, values.size + 1, sparsity)
-    matrix = csr_matrix((values.ravel(), index.ravel(), starts), (len(rows), len(given)))
-    if not values.all():
-        matrix.eliminate_zeros()
-    return matrix
-
-
-def _prepared(atoms: np.ndarray, order_recursive: bool) -> tuple[Dictionary, np.ndarray]:
-    """Unit atoms, and the given lengths. Callers often code batch after batch with one set."""
-    for earlier, dictionary, lengths in _latest.copy():
-        if dictionary.order_recursive == order_recursive and np.array_equal(earlier, atoms):
-            return dictionary, lengths
-    scaled, scales = _moderate(atoms, "atoms")
-    units = unit_rows(scaled)
-    lengths = scales * np.einsum("ij,ij->i", scaled, units)
-    lengths[lengths == 0] = 1
-    dictionary = Dictionary(units, order_recursive=order_recursive)
-    small = dictionary.gram.nbytes + atoms.nbytes <= _MOST_KEPT_BYTES
-    _latest[:] = [(atoms.copy(), dictionary, lengths)] if small else []
-    return dictionary, lengths
+    """Code x by OMP. To code many batches with the same atoms, keep a SparseCoder."""
+    return SparseCoder(atoms, order_recursive).code(x, sparsity)
 
 
 def _matrix(given: ArrayLike, name: str) -> np.ndarray:
@@ -76,12 +79,12 @@ def _matrix(given: ArrayLike, name: str) -> np.ndarray:
     return matrix
 
 
-def _moderate(rows: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _rescaled(rows: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Float32 rows whose squares neither overflow nor vanish, and what each was divided by."""
     with np.errstate(all="ignore"):
         block = np.ascontiguousarray(rows, np.float32)
         energies = np.einsum("ij,ij->i", block, block)
-    if np.all((energies > 1e-16) & (energies < 1e24)):
+    if np.all((energies > _SAFE_ENERGIES[0]) & (energies < _SAFE_ENERGIES[1])):
         return block, np.ones(len(rows))
     wide = np.asarray(rows, np.float64)
     scales = np.abs(wide).max(axis=1)

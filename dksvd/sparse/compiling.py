@@ -1,12 +1,22 @@
-"""How the inner loops are compiled: once, by Numba, which caches them."""
+"""How Numba compiles the inner loops."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import njit
 
 _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
-kernel = njit(cache=True, **_OPTIONS)
 inlined = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 """For a kernel's parts, which are cached within it."""
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiled on first use, and cached on disk for later processes."""
+    try:
+        return njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Numba found no writable folder, so each process compiles for itself.
+        return njit(**_OPTIONS)(function)
 
 
 @kernel

@@ -6,15 +6,16 @@ from itertools import pairwise
 import numpy as np
 
 from dksvd.sparse.compiling import aligned
+from dksvd.sparse.gradient import add_gradient, fill_residuals
 from dksvd.sparse.lanes import LANES
-from dksvd.sparse.pull import add_pull, fill_residuals
-from dksvd.sparse.pursuit import pursue
+from dksvd.sparse.omp import batch_omp
 from dksvd.sparse.threads import map_blocks, serial_blas
 
-_BLOCK_ROWS = 512
+_BLOCK_ROWS = 512  # whose products with the atoms stay in a core's cache
 _BLOCK_PRODUCTS = 2**23  # fewer multiplications are not worth waking a thread for
-# Each part of a pull needs its own copy of the atoms. The usual batch, near 4,096 rows, makes two.
-_PULL_PARTS, _PULL_ROWS = 4, 2304
+# The gradient is summed in parts, each with an array the size of the atoms, so parts are few and
+# large. The usual batch of about 4,096 rows makes two.
+_GRADIENT_PARTS, _GRADIENT_ROWS = 4, 2304
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
@@ -26,7 +27,7 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Codes:
-    """X, sparse: each row's atoms and coefficients under each group. Unused places hold zeros."""
+    """X, sparse: each row's atoms and coefficients under each group. Unused entries hold zeros."""
 
     index: np.ndarray  # (rows, groups, sparsity)
     value: np.ndarray  # (rows, groups, sparsity)
@@ -50,7 +51,7 @@ class Dictionary:
     def __init__(
         self, atoms: np.ndarray, sizes: np.ndarray | None = None, order_recursive: bool = False
     ) -> None:
-        self.atoms = _plain(atoms)
+        self.atoms = _kernel_array(atoms)
         self.starts = np.cumsum([0, *([len(atoms)] if sizes is None else sizes)], dtype=np.int64)
         self.order_recursive = order_recursive
         self.gram = _padded_zeros(len(atoms), int(np.diff(self.starts).max()))
@@ -65,6 +66,7 @@ class Dictionary:
             np.matmul(group[part], group[part.start :].T, out=gram[part, part.start :])
             gram[part.stop :, part] = gram[part, part.stop :].T
 
+        # Only the upper triangle is multiplied, so several bands halve the work.
         map_blocks(work, len(group), min(max(128, len(group) // 8), 512))
 
     def code(self, rows: np.ndarray, sparsity: int) -> Codes:
@@ -95,7 +97,7 @@ class Dictionary:
     ) -> None:
         energies = np.einsum("ij,ij->i", rows, rows)
         products = rows @ self.atoms.T
-        pursue(
+        batch_omp(
             products, energies, self.gram, self.starts, self.order_recursive, index, value, residual
         )
 
@@ -109,7 +111,7 @@ class Dictionary:
             for run in np.split(members, np.flatnonzero(np.diff(groups[members])) + 1):
                 start, stop = self.starts[groups[run[0]] :][:2]
                 block, own = rows[run], Codes.empty(len(run), 1, sparsity)
-                pursue(
+                batch_omp(
                     block @ self.atoms[start:stop].T,
                     np.einsum("ij,ij->i", block, block),
                     self.gram[start:stop],
@@ -126,25 +128,27 @@ class Dictionary:
         return codes
 
     def pull(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
-        """XᵀR (atoms, features), with each row's residual under each group weighted."""
-        rows, weight, atoms = _plain(rows), _plain(weight), self._padded_atoms()
+        """The gradient XᵀR (atoms, features). weight (rows, groups) scales each residual."""
+        rows, weight, atoms = _kernel_array(rows), _kernel_array(weight), self._padded_atoms()
 
         def work(part: slice) -> np.ndarray:
-            pull = _padded_zeros(*atoms.shape)
-            add_pull(rows[part], atoms, codes.index[part], codes.value[part], weight[part], pull)
-            return pull
+            total = _padded_zeros(*atoms.shape)
+            add_gradient(
+                rows[part], atoms, codes.index[part], codes.value[part], weight[part], total
+            )
+            return total
 
         # The parts do not depend on the threads, so neither does the rounding.
-        size = max(_PULL_ROWS, -(-len(rows) // _PULL_PARTS))
+        size = max(_GRADIENT_ROWS, -(-len(rows) // _GRADIENT_PARTS))
         parts = map_blocks(work, len(rows), size) or [0 * atoms]
         return sum(parts[1:], parts[0])[:, : rows.shape[1]]
 
     def residuals(self, rows: np.ndarray, codes: Codes, pairs: np.ndarray) -> np.ndarray:
-        """(pairs, features): what is left of a row under a group, for each (row, group)."""
+        """(pairs, features): the residual of each (row, group) in pairs."""
         atoms, pairs = self._padded_atoms(), np.ascontiguousarray(pairs)
-        left = _padded_zeros(len(pairs), rows.shape[1])
-        fill_residuals(_plain(rows), atoms, codes.index, codes.value, pairs, left)
-        return left[:, : rows.shape[1]]
+        residuals = _padded_zeros(len(pairs), rows.shape[1])
+        fill_residuals(_kernel_array(rows), atoms, codes.index, codes.value, pairs, residuals)
+        return residuals[:, : rows.shape[1]]
 
     def _padded_atoms(self) -> np.ndarray:
         padded = _padded_zeros(*self.atoms.shape)
@@ -152,12 +156,12 @@ class Dictionary:
         return padded
 
 
-def _plain(values: np.ndarray) -> np.ndarray:
+def _kernel_array(values: np.ndarray) -> np.ndarray:
     """The one type that the kernels are compiled for."""
     return np.require(values, np.float32, ["C", "W"])
 
 
-def _padded_zeros(lines: int, width: int) -> np.ndarray:
+def _padded_zeros(rows: int, width: int) -> np.ndarray:
     padded = -(-width // LANES) * LANES
-    # Uncompiled, as NumPy asks for huge pages and leaves the zeroing to their first use.
-    return aligned.py_func(lines * padded).reshape(lines, padded)
+    # NumPy is faster here than compiled code: it asks for huge pages, zeroed on first use.
+    return aligned.py_func(rows * padded).reshape(rows, padded)

@@ -1,4 +1,4 @@
-"""A Numba type for LANES float32 values in registers.
+"""A Numba type for a SIMD vector of LANES float32 values, which stays in registers.
 
 Left to itself LLVM vectorises only innermost loops, so OMP's sums go through memory at each term,
 which is four times slower. LLVM maps this type to the processor's own vectors, of any width.
@@ -15,7 +15,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 32
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_PLACES = _VECTOR([float(lane) for lane in range(LANES)])
+_LANE_NUMBERS = _VECTOR([float(lane) for lane in range(LANES)])
 _INT = ir.IntType(32)
 
 
@@ -32,7 +32,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(builder.gep(data, [args[1]]), _VECTOR.as_pointer())
 
 
-def _spread(builder: Any, number: Any) -> Any:
+def _broadcast(builder: Any, number: Any) -> Any:
     first = builder.insert_element(_VECTOR(None), number, _INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
 
@@ -60,11 +60,11 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def load_first(_: Any, array: Any, offset: Any, count: Any) -> Any:
+def masked_load(_: Any, array: Any, offset: Any, count: Any) -> Any:
     """As load, but at most so many values are read, and the other lanes are zero."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wanted = builder.fcmp_ordered("<", _PLACES, _spread(builder, args[2]))
+        wanted = builder.fcmp_ordered("<", _LANE_NUMBERS, _broadcast(builder, args[2]))
         address = _address(context, builder, signature, args)
         given = [address, _INT(4), wanted, _VECTOR(None)]
         return _call(builder, f"masked.load.v{LANES}f32.p0", _VECTOR, given)
@@ -81,9 +81,11 @@ def store(_: Any, array: Any, offset: Any, values: Any) -> Any:
 
 
 @intrinsic
-def spread(_: Any, number: Any) -> Any:
+def broadcast(_: Any, number: Any) -> Any:
     """One number in every lane."""
-    return _lanes(types.float32), lambda context, builder, signature, args: _spread(builder, *args)
+    return _lanes(types.float32), lambda context, builder, signature, args: _broadcast(
+        builder, *args
+    )
 
 
 @intrinsic
@@ -95,13 +97,13 @@ def if_greater(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def best_place(_: Any, scores: Any, offsets: Any) -> Any:
-    """Offset + lane, for the first lane with the highest score."""
+def argmax(_: Any, scores: Any, offsets: Any) -> Any:
+    """The index of the highest score: its lane plus that lane's offset. Ties go to the first."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        top = _spread(builder, _reduce(builder, "fmax", args[0]))
-        unbeaten = builder.bitcast(builder.fcmp_unordered(">=", args[0], top), _INT)
-        lane = builder.cttz(unbeaten, ir.IntType(1)(1))
+        top = _broadcast(builder, _reduce(builder, "fmax", args[0]))
+        is_top = builder.bitcast(builder.fcmp_unordered(">=", args[0], top), _INT)
+        lane = builder.cttz(is_top, ir.IntType(1)(1))
         offset = builder.fptosi(builder.extract_element(args[1], lane), _INT)
         return builder.zext(builder.add(offset, lane), ir.IntType(64))
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
-from threadpoolctl import LibController, ThreadpoolController
+from threadpoolctl import LibController, OpenBLASController, ThreadpoolController
 
 Result = TypeVar("Result")
 
 _blas_lock = threading.Lock()
-_blas_limits: list[int] = []  # to go back to
+_blas_limits: list[int] = []  # the thread counts to restore
 _blas_users = 0
 
 
@@ -44,11 +44,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def _set_blas_threads(counts: list[int]) -> list[int]:
-    """Returns what they were. threadpoolctl's limit() takes longer than coding a few rows."""
+    """Set each library's thread count, and return the earlier counts."""
     before = [library.num_threads for library in _blas()]
+    # threadpoolctl lets one thread control OpenBLAS and ignores the others. Our first user in and
+    # last user out may be any two threads, so control is taken for each change and then given up.
+    OpenBLASController.clear_controlling_thread(force=True)
     for library, count in zip(_blas(), counts, strict=True):
-        # From 3.8 on, the public setter ignores every thread but the first that called it.
-        getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+        library.set_num_threads(count)
+    OpenBLASController.clear_controlling_thread()
     return before
 
 
@@ -76,7 +79,7 @@ def map_blocks(work: Callable[[slice], Result], rows: int, block: int) -> list[R
     """
     waiting, results = iter(range(0, rows, block)), {}
 
-    def take_turns() -> None:
+    def run_blocks() -> None:
         try:
             for start in waiting:
                 results[start] = work(slice(start, min(start + block, rows)))
@@ -85,9 +88,9 @@ def map_blocks(work: Callable[[slice], Result], rows: int, block: int) -> list[R
 
     with serial_blas():
         count = min(thread_count(), -(-rows // block))
-        helpers = [_pool().submit(take_turns) for _ in range(count - 1)]
+        helpers = [_pool().submit(run_blocks) for _ in range(count - 1)]
         try:
-            take_turns()
+            run_blocks()
         finally:
             for helper in helpers:
                 if not helper.cancel():

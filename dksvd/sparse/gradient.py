@@ -1,5 +1,6 @@
-"""Residuals R, and XᵀR, the sum that atom updates need. Callers validate; this does not.
+"""Residuals R, and the gradient XᵀR that atom updates need. Callers validate; this does not.
 
+X holds the codes. XᵀR points downhill: it is minus the derivative of ½‖R‖² by the atoms.
 Atoms and results are padded with zeros to a multiple of LANES.
 """
 
@@ -8,34 +9,36 @@ from typing import Any
 import numpy as np
 
 from dksvd.sparse.compiling import inlined, kernel
-from dksvd.sparse.lanes import LANES, load, load_first, spread, store
+from dksvd.sparse.lanes import LANES, broadcast, load, masked_load, store
 
 _TILE = 8 * LANES
 
 
 @kernel
-def add_pull(
+def add_gradient(
     rows: np.ndarray,
     atoms: np.ndarray,
     index: np.ndarray,
     value: np.ndarray,
     weight: np.ndarray,
-    pull: np.ndarray,
+    gradient: np.ndarray,
 ) -> None:
-    """Add the weighted XᵀR to pull (atoms, padded). weight is (rows, groups)."""
+    """Add the weighted XᵀR to gradient (atoms, padded). weight is (rows, groups)."""
     padded = atoms.shape[1]
-    # One tile of one group's atoms stays in the cache while the rows pass.
+    # Features go in tiles, so that a tile of a group's atoms stays in the cache for all the rows.
     for tile in range(0, padded, _TILE):
         for group in range(index.shape[1]):
             for row in range(len(rows)):
                 if weight[row, group] == 0:
                     continue
                 for f in range(tile, min(tile + _TILE, padded), LANES):
-                    rest = _residual(rows, atoms, index, value, row, group, f)
-                    away = rest * spread(-weight[row, group])  # lanes can subtract but not add
+                    residual = _residual(rows, atoms, index, value, row, group, f)
+                    # Lanes have no addition, so the negative is subtracted.
+                    negated = residual * broadcast(-weight[row, group])
                     for j in range(index.shape[2]):
                         at = index[row, group, j] * padded + f
-                        store(pull, at, load(pull, at) - spread(value[row, group, j]) * away)
+                        term = broadcast(value[row, group, j]) * negated
+                        store(gradient, at, load(gradient, at) - term)
 
 
 @kernel
@@ -51,8 +54,8 @@ def fill_residuals(
     padded = atoms.shape[1]
     for place in range(len(pairs)):
         for f in range(0, padded, LANES):
-            rest = _residual(rows, atoms, index, value, pairs[place, 0], pairs[place, 1], f)
-            store(out, place * padded + f, rest)
+            residual = _residual(rows, atoms, index, value, pairs[place, 0], pairs[place, 1], f)
+            store(out, place * padded + f, residual)
 
 
 @inlined
@@ -65,9 +68,9 @@ def _residual(
     group: int,
     f: int,
 ) -> Any:
-    """Lanes, from feature f on."""
-    rest = load_first(rows, row * rows.shape[1] + f, rows.shape[1] - f)
+    """LANES values of a row's residual under a group, from feature f on."""
+    residual = masked_load(rows, row * rows.shape[1] + f, rows.shape[1] - f)
     for j in range(index.shape[2]):
         atom = load(atoms, index[row, group, j] * atoms.shape[1] + f)
-        rest = rest - spread(value[row, group, j]) * atom
-    return rest
+        residual = residual - broadcast(value[row, group, j]) * atom
+    return residual
