@@ -8,8 +8,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from sklearn.datasets import load_digits, make_blobs
 
 from benchmarks import datasets
+from benchmarks.daemons import COMMAND, Federation, ProcessFederation, deal, dksvd
+from benchmarks.faults import run_with_faults
 from benchmarks.measuring import (
     PAPER_JOB,
     Rows,
@@ -20,17 +23,20 @@ from benchmarks.measuring import (
     seconds,
     timed,
 )
+from benchmarks.relays import Relays
 from coordinator.simulation import federate, run_in_process
 from dksvd.job import make_job
-from tests.daemons import COMMAND, Federation, ProcessFederation, dksvd
-from tests.faults import run_with_faults
-from tests.relays import Relays
-from tests.samples import blobs, digits, site_tables
 
 # A child's peak starts from its parent's, so a small process stands between.
 _PEAK = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(x))
+    return x[order].astype(np.float32), y[order]
 
 
 def _command(*words: str) -> tuple[str, str]:
@@ -45,8 +51,8 @@ def start_up(_: Setup) -> Rows:
     yield "`dksvd --help`", f"{median_seconds(lambda: dksvd('--help'))[0]:.2f} s"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        Federation(folder, site_tables(*digits(), 1))
-        np.savez(folder / "rows.npz", x=digits()[0], y=digits()[1])
+        Federation(folder, deal(*_digits(), 1))
+        np.savez(folder / "rows.npz", x=_digits()[0], y=_digits()[1])
 
         def until_serving() -> None:
             words = "serve", f"{name}/s0", "--data", f"{name}/rows.npz"
@@ -79,7 +85,7 @@ def sizes(_: Setup) -> Rows:
 
 
 def federations(_: Setup) -> Rows:
-    x, y = digits()
+    x, y = _digits()
     data = datasets.Split(x[:1400], y[:1400], x[1400:], y[1400:])
     yield "scikit-learn's digits", "training", "test error", "exchanges"
     gossip = {"consensus": "gossip", "topology": "ring"}
@@ -92,7 +98,7 @@ def federations(_: Setup) -> Rows:
     with daemons(data, 30) as run:
         models["30 daemons"] = run()
     for count in 50, 200:
-        tables = site_tables(data.x_train, data.y_train, count)
+        tables = deal(data.x_train, data.y_train, count)
         models[f"{count} sites in one process"] = run_in_process(federate(tables, make_job()))
     for name, model in models.items():
         assert model.run is not None
@@ -101,7 +107,7 @@ def federations(_: Setup) -> Rows:
 
 def latency(setup: Setup) -> Rows:
     data = datasets.paper(setup.data)
-    tables = site_tables(data.x_train, data.y_train, 10)
+    tables = deal(data.x_train, data.y_train, 10)
     yield "the paper's job on ten daemons", "`train`, start to end"
     with tempfile.TemporaryDirectory() as name, ProcessFederation(Path(name), tables) as sites:
         sites.train(**PAPER_JOB | {"warmup": 0, "iterations": 0})
@@ -114,7 +120,7 @@ def latency(setup: Setup) -> Rows:
 
 
 def faults(_: Setup) -> Rows:
-    tables = site_tables(*blobs(4000, features=40, classes=5), 4)
+    tables = deal(*make_blobs(4000, 40, centers=5, random_state=0), 4)
     settings = {"method": "dksvd", "atoms": 100, "iterations": 300, "protection": "none"}
     expected = run_in_process(federate(tables, make_job(**settings))).fingerprint
     yield "faults", "jobs", "finished with the undisturbed bits", "recoveries"

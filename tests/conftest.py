@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.daemons import Federation, reserved_ports
 from dksvd.sparse.threads import serial_blas
 from dksvd.training.warm_up import warm_up
-from tests.daemons import Federation, reserved_ports
 from tests.samples import blobs, site_tables
 from tests.seeding import seeded_secrets
 

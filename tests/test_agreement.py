@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.daemons import Federation
 from coordinator import simulate
 from coordinator.simulation import federate, run_in_process
 from dksvd import load_model
@@ -11,7 +12,6 @@ from dksvd.data.table import table_from_arrays
 from dksvd.job import make_job
 from dksvd.methods import METHODS
 from dksvd.training.trainer import Trainer
-from tests.daemons import Federation
 from tests.samples import QUICK, blobs, digits, site_tables, split
 
 X, Y = digits()

@@ -11,9 +11,9 @@ import pandas as pd
 import psutil
 import pytest
 
+from benchmarks.daemons import COMMAND, dksvd, wait_until
 from dksvd import load_model
 from dksvd_cli.main import COMMANDS, main
-from tests.daemons import COMMAND, dksvd, wait_until
 from tests.samples import QUICK, as_options, blobs
 
 WORDS = as_options(QUICK)

@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.daemons import dksvd, free_address
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from dksvd.consensus.mixing import Exchange
@@ -28,7 +29,6 @@ from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
-from tests.daemons import dksvd, free_address
 from tests.samples import QUICK, blobs, site_tables
 
 DENIED, UNAVAILABLE = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.daemons import Federation
 from coordinator.simulation import federate, run_in_process
 from dksvd.data.table import table_from_arrays
 from dksvd.job import make_job
@@ -14,7 +15,6 @@ from dksvd.privacy.releases import Kind
 from dksvd.training.progress import progress_of
 from dksvd_cli import output
 from dksvd_cli.main import main
-from tests.daemons import Federation
 from tests.samples import as_options, blobs, site_tables
 
 X, LABELS = blobs(rows=150, features=10)

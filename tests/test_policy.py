@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.daemons import Federation, free_address, wait_until
+from benchmarks.relays import Relays
 from coordinator.preflight import check
 from dksvd.errors import DksvdError
 from dksvd.files.frames import as_table
@@ -17,8 +19,6 @@ from dksvd.training.trainer import Trainer
 from site_server.consent import Approvals
 from site_server.logs import Metrics
 from site_server.policy import Policy
-from tests.daemons import Federation, free_address, wait_until
-from tests.relays import Relays
 from tests.samples import QUICK, blobs, site_tables
 
 

@@ -11,6 +11,9 @@ import time
 
 import pytest
 
+from benchmarks.daemons import Federation, ProcessFederation, dksvd, free_address, wait_until
+from benchmarks.faults import run_with_faults
+from benchmarks.relays import Relays
 from coordinator import conductor
 from coordinator.simulation import federate, run_in_process
 from coordinator.training import train
@@ -22,9 +25,6 @@ from dksvd.training.trainer import Trainer
 from dksvd.wire import channels
 from dksvd_cli.provisioning import provision
 from site_server.run_store import RunStore
-from tests.daemons import Federation, ProcessFederation, dksvd, free_address, wait_until
-from tests.faults import run_with_faults
-from tests.relays import Relays
 from tests.samples import QUICK, as_options, blobs, site_tables
 
 TABLES = site_tables(*blobs(), 4)

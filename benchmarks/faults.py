@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.relays import Relays
+from benchmarks.relays import Relays
 
 FAULTS = ("kill", "freeze", "cut", "silent cut", "coordinator cut")
 

@@ -1,4 +1,4 @@
-"""Real daemons on loopback, in this process or in their own."""
+"""Real daemons on loopback, in this process or in their own. The tests use them too."""
 
 import json
 import socket
@@ -11,6 +11,7 @@ import numpy as np
 
 from coordinator.polling import statuses
 from coordinator.training import train
+from dksvd.data.table import table_from_arrays
 from dksvd.membership.folder import ROSTER, Folder
 from dksvd.settings_files import to_toml
 from dksvd.storage import write_atomically
@@ -49,6 +50,11 @@ def free_address():
     if sys.platform != "linux":
         holder.close()
     return address
+
+
+def deal(x, y, sites):
+    """The tables of a Federation, whose sites take the rows in turn."""
+    return {f"s{n}": (table_from_arrays(x[n::sites], y[n::sites]), None) for n in range(sites)}
 
 
 class Federation:
