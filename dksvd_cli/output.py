@@ -7,15 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+from dksvd.report.text import printable
+
 if TYPE_CHECKING:
     from dksvd.training.progress import OnProgress, Progress
 
 _MANY_EXCHANGES = 10_000
-
-
-def printable(text: str) -> str:
-    """Labels and column names come from files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def say(notice: str) -> None:

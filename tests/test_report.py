@@ -1,8 +1,10 @@
 import base64
 import io
 import json
+import re
 from html.parser import HTMLParser
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,20 +14,25 @@ from coordinator.simulation import simulate
 from coordinator.topology import build_graph, make_plan
 from dksvd.files.frames import as_table
 from dksvd.job import make_job
+from dksvd.report.atoms import describe
+from dksvd.report.page import render
 from dksvd.run_record import RunRecord
 from dksvd.training.local import fit
 from dksvd_cli.main import main
-from dksvd_cli.report.page import render
 from tests.samples import QUICK, blobs, digits, split
 
-MARKUP = ["<b>bold</b>", 'a "quote" & more', "</svg><i>$x^2$"]
+MARKUP = ["<b>bold</b>", 'a "quote" & more', "</svg><i>$x^2$ 年齢"]
+
+
+def html(model, name="model"):
+    return render(model, name, describe(model.classifier, model.patches, model.encoding))
 
 
 class Page(HTMLParser):
-    def __init__(self, model, name="model"):
+    def __init__(self, model, name="model", make=html):
         super().__init__()
         self.tags, self.texts, self.open = [], [], None
-        self.feed(render(model, name))
+        self.feed(make(model, name))
         self.text = " ".join(text for _, text in self.texts)
 
     def handle_starttag(self, tag, attributes):
@@ -33,13 +40,17 @@ class Page(HTMLParser):
         self.open = tag
 
     def handle_data(self, data):
-        self.texts.append((self.open, data))
+        if words := data.split():
+            self.texts.append((self.open, " ".join(words)))
 
     def said_in(self, tag):
         return [text for where, text in self.texts if where == tag]
 
     def found(self, tag):
         return [attributes for name, attributes in self.tags if name == tag]
+
+    def lines(self, colour):
+        return [p["d"] for p in self.found("path") if f"stroke: {colour}" in p.get("style", "")]
 
     def pictures(self):
         files = (base64.b64decode(img["src"].split(",")[1]) for img in self.found("img"))
@@ -67,21 +78,22 @@ def test_the_page_shows_the_run(model):
     assert f"{model.evaluation.accuracy:.2%}" in page.said_in("b")
     assert page.said_in("td")[:9] == [str(n) for row in model.evaluation.confusion for n in row]
     assert set(model.notes) <= set(page.said_in("li"))
-    points = [len(line["points"].split()) for line in page.found("polyline")]
+    points = [len(re.findall("[ML]", path)) for path in page.lines("#005aa0; stroke-width")]
     assert points == [len(curve) for curve in model.curves.values()]
-    assert [path["d"].count("M") for path in page.found("path")] == [4, 3]  # the ring, its tree
+    assert (len(page.lines("#ccd3db")), len(page.lines("#3d8bc9"))) == (4, 3)  # the ring, its tree
     assert f"{model.run.rounds:,} exchanges" in page.text
     assert f"{model.run.phase_bytes['consensus'] / 1e6:.1f} MB" in page.text
 
 
 def test_the_page_needs_no_network_and_no_script(model):
     page = Page(model)
-    addresses = [a[key] for _, a in page.tags for key in ("src", "href") if key in a]
-    assert addresses and all(address.startswith("data:image/png") for address in addresses)
+    addresses = [a[key] for _, a in page.tags for key in ("src", "href", "xlink:href") if key in a]
+    assert addresses and all(address.startswith(("data:image/png", "#")) for address in addresses)
     assert not page.found("script") and not page.found("link")
     assert "url(" not in page.text and "@import" not in page.text
 
 
+@pytest.mark.filterwarnings("error")
 def test_names_stay_text():
     x, y = blobs(features=3)
 
@@ -98,6 +110,25 @@ def test_names_stay_text():
         assert set(MARKUP) <= set(marked.said_in(place))
     assert f"kind = {MARKUP[0]}" in marked.said_in("text")
     assert f"{MARKUP[2]} dropped out at step 7." in marked.said_in("p")
+
+
+def test_control_characters_and_bytes_that_are_not_unicode_become_spaces(model):
+    run = RunRecord(sites=["a\x00b", "c\nd"])
+    page = Page(model.but(run=run), "caf\udce9.dksvd")
+    assert page.said_in("h1")[0] == "caf .dksvd" and {"a b", "c d"} <= set(page.said_in("text"))
+
+
+def test_the_page_renders_without_details_and_then_speaks_of_no_atoms(model):
+    page = Page(model.but(notes=()), make=render)
+    assert {"Test figures", "Learning curves", "Federation", "Settings"} <= set(page.said_in("h2"))
+    assert not re.search("atom|dictionar|spars", re.sub(r"--\w+", "", page.text), re.IGNORECASE)
+
+
+def test_the_users_matplotlib_settings_change_nothing(model):
+    expected = html(model)
+    with matplotlib.rc_context({"text.usetex": True, "svg.image_inline": False}):
+        assert html(model) == expected
+        assert matplotlib.rcParams["text.usetex"]
 
 
 def test_a_model_from_one_file_has_no_federation():
@@ -159,7 +190,7 @@ def test_100_classes_and_200_sites_make_a_small_page():
     page = Page(model)
     assert page.pictures()[0].shape == (100, 100, 3) and "Commonest errors" in page.text
     assert "200 sites and 19,900 links" in page.text and set(plan.sites) <= {*page.said_in("title")}
-    assert len(render(model, "model")) < 200_000
+    assert len(html(model, "model")) < 200_000
 
 
 def test_the_command_writes_the_page_and_spares_the_model(model, tmp_path, capsys):
@@ -167,7 +198,7 @@ def test_the_command_writes_the_page_and_spares_the_model(model, tmp_path, capsy
     model.save(path)
     assert main(["report", str(path), "--out", str(out), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"report": str(out)}
-    assert out.read_text("utf-8") == render(model, "blobs.dksvd")
+    assert out.read_text("utf-8") == html(model, "blobs.dksvd")
     assert main(["report", str(path), "--out", str(path)]) == 1
     assert main(["report", str(out), "--out", str(tmp_path / "other.html")]) == 1
     assert "also an input" in capsys.readouterr().err and path.read_bytes() == model.to_bytes()

@@ -1,5 +1,4 @@
 import json
-import sys
 from urllib.error import URLError
 
 import numpy as np
@@ -113,10 +112,3 @@ def test_other_data_is_refused(tmp_path, capsys, shape, labels, cause):
     np.savez(tmp_path / "other.npz", x=np.ones(shape), y=np.arange(600) % labels)
     assert run(tmp_path, "--data", tmp_path / "other.npz") == 1
     assert cause in capsys.readouterr().err
-
-
-def test_a_missing_matplotlib_is_named_before_any_work(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert run(tmp_path / "out", "--data", data) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "cloud-dksvd[plots]" in line and not (tmp_path / "out").exists()

@@ -2,10 +2,11 @@ import argparse
 from pathlib import Path
 
 from dksvd.model import load_model
+from dksvd.report.atoms import describe
+from dksvd.report.page import render
 from dksvd.storage import write_atomically
 from dksvd_cli.options import require_writable
 from dksvd_cli.output import show
-from dksvd_cli.report.page import render
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,5 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_writable(args.out, [args.model])
-    write_atomically(args.out, render(load_model(args.model), args.model.name))
+    model = load_model(args.model)
+    details = describe(model.classifier, model.patches, model.encoding)
+    write_atomically(args.out, render(model, args.model.name, details))
     show(args.json, {"report": str(args.out)}, [f"The report is in {args.out}."])

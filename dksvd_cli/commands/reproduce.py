@@ -1,5 +1,4 @@
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 
 from dksvd.errors import DksvdError
@@ -25,8 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if find_spec("matplotlib") is None:
-        raise DksvdError("the plots need matplotlib: pip install 'cloud-dksvd[plots]'")
     from dksvd.training.warm_up import warm_up
     from dksvd_cli.paper.digits import fetch_digits, read_digits
     from dksvd_cli.paper.experiments import run_experiments, with_per_atom

@@ -26,12 +26,12 @@ def likely_images(
 def _decoder(patches: PatchFeatures) -> np.ndarray:
     """(description, pixels): a ridge regression on smooth random images."""
     shape, count = patches.shape, min(2048, 2**23 // math.prod(patches.shape))
-    white = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
-    images = gaussian_filter(white, (0, shape[0] / 20, shape[1] / 20, 0))
-    swing = images / images.std() / np.where(patches.gain > 0, patches.gain, 1)
+    white_noise = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
+    images = gaussian_filter(white_noise, (0, shape[0] / 20, shape[1] / 20, 0))
+    deviations = images / images.std() / np.where(patches.gain > 0, patches.gain, 1)
     describe = Describer(shape, patches.atoms, patches.center, patches.gain)
-    # Only the part of a description that turns with the image's sign can tell light from dark.
-    signed = describe(patches.center + swing) - describe(patches.center - swing)
+    # Only the part of a description that changes sign with the image can tell light from dark.
+    signed = describe(patches.center + deviations) - describe(patches.center - deviations)
     gram = signed.T @ signed
     penalty = (gram.trace() / len(gram) or 1) * np.eye(len(gram))
     return np.linalg.solve(gram + penalty, signed.T) @ images.reshape(count, -1)

@@ -1,0 +1,64 @@
+"""Fills the template, page.html, which holds the report's words and layout."""
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from dksvd.metrics import Evaluation
+from dksvd.model import Model
+from dksvd.privacy.releases import LEAST_ROWS
+from dksvd.report import charts
+from dksvd.report.details import Details
+from dksvd.report.text import counted, printable, shortened
+from dksvd.run_record import PHASES
+
+_MAX_ERRORS_LISTED = 12
+
+
+def render(model: Model, name: str, details: Details | None = None) -> str:
+    """The page, as HTML. Without details it shows only what every kind of model has."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        counted=counted, shortened=shortened, formatted=format, option=_option_value
+    )
+    with charts.styled():
+        return environment.get_template("page.html").render(
+            model=model,
+            name=name,
+            details=details or Details(),
+            charts=charts,
+            confusion_shades=_confusion_shades,
+            commonest_errors=_commonest_errors,
+            min_rows=LEAST_ROWS,
+            phases=PHASES,
+        )
+
+
+def _confusion_shades(evaluation: Evaluation) -> np.ndarray:
+    """Blue for right and orange for wrong. The root of a class's share lets rare errors show."""
+    counts = np.array(evaluation.confusion)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    return charts.shades(np.sqrt(shares) * (2 * np.eye(len(counts)) - 1))
+
+
+def _commonest_errors(evaluation: Evaluation) -> list[tuple[str, str, int]]:
+    """The true class, the predicted class and the number of rows."""
+    names, errors = list(evaluation.recall), np.array(evaluation.confusion)
+    np.fill_diagonal(errors, 0)
+    order = np.argsort(-errors, axis=None, kind="stable")[:_MAX_ERRORS_LISTED]
+    pairs = zip(*np.unravel_index(order, errors.shape), strict=True)
+    return [(names[i], names[j], errors[i, j]) for i, j in pairs if errors[i, j]]
+
+
+def _option_value(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, tuple):
+        return ("; " if isinstance(value[0], tuple) else ", ").join(map(_option_value, value))
+    return str(value)
