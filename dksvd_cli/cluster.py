@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from coordinator.training import RESUMABLE
@@ -37,23 +37,23 @@ def local_daemons(sites: Mapping[str, SiteTables]) -> Iterator[Path]:
         provision(root, dict.fromkeys(sites, "127.0.0.1:1"))
         for folder in folders:
             (folder / POLICY).write_text(to_toml(_OPEN_POLICY))
-        with _launched(folders) as lines, ThreadPoolExecutor(4) as pool:
-            addresses = pool.map(_address, folders, lines, sites.values())
+        with _launched(folders) as connections, ThreadPoolExecutor(4) as pool:
+            addresses = pool.map(_address, folders, connections, sites.values())
             provision(root, dict(zip(sites, addresses, strict=True)))
             try:
                 yield root / COORDINATOR
             except DksvdError as error:
                 # Nobody can restart these daemons or resume their run.
-                for folder, line in zip(folders, lines, strict=True):
-                    if _has_closed(line):
+                for folder, connection in zip(folders, connections, strict=True):
+                    if connection.poll():  # A running daemon sends nothing, so this one has died.
                         raise _death(folder) from None
                 raise DksvdError(str(error).removesuffix(RESUMABLE)) from None
 
 
 @contextmanager
-def _launched(folders: list[Path]) -> Iterator[tuple[socket.socket, ...]]:
-    """A socket to the daemon of each folder."""
-    ours, theirs = zip(*(socket.socketpair() for _ in folders), strict=True)
+def _launched(folders: list[Path]) -> Iterator[tuple[Connection, ...]]:
+    """A connection to the daemon of each folder."""
+    ours, theirs = zip(*(Pipe() for _ in folders), strict=True)
     handles, threads = [end.fileno() for end in theirs], str(max(1, thread_count() // len(folders)))
     words = [str(word) for pair in zip(handles, folders, strict=True) for word in pair]
     with subprocess.Popen(
@@ -69,23 +69,20 @@ def _launched(folders: list[Path]) -> Iterator[tuple[socket.socket, ...]]:
         finally:
             for end in ours:
                 end.close()
-            os.killpg(process.pid, signal.SIGCONT)  # or a frozen daemon could not follow
+            os.killpg(process.pid, signal.SIGCONT)  # A suspended daemon must wake to stop.
 
 
-def _address(folder: Path, line: socket.socket, tables: SiteTables) -> str:
-    if port := launcher.hand_over(line, tables):
-        return f"127.0.0.1:{port}"
-    raise _death(folder)
-
-
-def _has_closed(line: socket.socket) -> bool:
-    with suppress(BlockingIOError):
-        return not line.recv(1, socket.MSG_DONTWAIT)
-    return False
+def _address(folder: Path, connection: Connection, tables: SiteTables) -> str:
+    """Give a daemon its rows, and learn where it listens."""
+    try:
+        launcher.send_tables(connection, tables)
+        return f"127.0.0.1:{connection.recv_bytes().decode()}"
+    except (ConnectionError, EOFError):
+        raise _death(folder) from None
 
 
 def _death(folder: Path) -> DksvdError:
-    """Its log is JSON, but for Python's own last words."""
+    """A daemon logs in JSON, so a last connection that is not JSON ends a traceback."""
     cause = "it was killed, perhaps for lack of memory"
     with suppress(FileNotFoundError, IndexError):
         last = (folder / launcher.LOG).read_text().splitlines()[-1]

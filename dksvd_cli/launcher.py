@@ -1,104 +1,92 @@
 """The process behind local daemons: it loads the code once, and forks a daemon for each site.
 
-Each daemon has a socket to the command that wants it. Rows arrive there, so no copy of them touches
-the disk, and the daemon stops when it closes, so none outlives the command even after a SIGKILL.
+Each daemon has a connection to the command that wants it. Rows arrive there, so no copy of them
+touches the disk, and the daemon stops when it closes, so none outlives the command even after a
+SIGKILL. multiprocessing's fork server would not do, as it runs the caller's script again in each
+child.
 """
 
 import gc
+import json
 import os
 import signal
-import socket
 import sys
 import threading
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import ClassVar
 
-from dksvd.data.table import SiteTables, Table, Texts
+import numpy as np
+import safetensors.numpy
+from pydantic import ConfigDict, TypeAdapter
+from pydantic_core import to_json
+
+from dksvd.data.table import SiteTables
 from dksvd.membership.folder import Folder
 from dksvd.methods import METHODS, load_method
-from dksvd.records import Array, Record
-from dksvd.storage import Stored
 from dksvd.training.warm_up import warm_up
 from site_server.daemon import serve
 from site_server.host import Host
 
 LOG = "log"
+_TABLES = TypeAdapter[SiteTables](SiteTables, config=ConfigDict(arbitrary_types_allowed=True))
+_ARRAY = "\0array"  # In JSON, {_ARRAY: name} stands for an array. No column has such a name.
 
 
-class _Packed(Record):
-    numbers: Array
-    texts: dict[str, tuple[Array, tuple[str, ...]]]
-    source: str
-    number_names: tuple[str, ...]
-    image_shape: tuple[int, int, int] | None
-    label: str | None
-    order: tuple[str, ...]
-    faults: dict[str, str]
+def send_tables(connection: Connection, tables: SiteTables) -> None:
+    """The arrays go as safetensors and every other field as JSON, so nothing is pickled."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(array: np.ndarray) -> dict[str, str]:
+        arrays[name := str(len(arrays))] = np.ascontiguousarray(array)
+        return {_ARRAY: name}
+
+    # A file's name need not be Unicode, and the command has already reported the file's faults.
+    unnamed = tuple(
+        None if t is None else replace(t, source="its file", faults=dict.fromkeys(t.faults, ""))
+        for t in tables
+    )
+    fields = to_json(unnamed, fallback=set_aside)
+    connection.send_bytes(safetensors.numpy.save(arrays))
+    connection.send_bytes(fields)
 
 
-class _Parcel(Stored):
-    FORMAT: ClassVar[str] = "cloud-dksvd rows"
-    VERSION: ClassVar[int] = 1
-
-    tables: tuple[_Packed, ...]
-
-
-def _packed(table: Table) -> _Packed:
-    """Without the file's name, which need not be Unicode. The command has told of its faults."""
-    texts = {name: (column.codes, column.values) for name, column in table.texts.items()}
-    faults = dict.fromkeys(table.faults, "")
-    return _Packed(**vars(table) | {"texts": texts, "source": "its file", "faults": faults})
+def receive_tables(connection: Connection) -> SiteTables:
+    arrays = safetensors.numpy.load(connection.recv_bytes())
+    fields = json.loads(
+        connection.recv_bytes(), object_hook=lambda o: arrays[o[_ARRAY]] if _ARRAY in o else o
+    )
+    return _TABLES.validate_python(fields)
 
 
-def hand_over(line: socket.socket, tables: SiteTables) -> str:
-    """Give a daemon its rows. Returns the port that it listens on, or "" if it has died."""
-    parcel = _Parcel(tables=[_packed(table) for table in tables if table is not None]).to_bytes()
-    try:
-        line.sendall(len(parcel).to_bytes(8))
-        line.sendall(parcel)
-        return line.recv(16).decode()
-    except ConnectionError:
-        return ""
-
-
-def _receive(line: socket.socket) -> list[Table]:
-    with line.makefile("rb") as stream:
-        parcel = _Parcel.from_bytes(stream.read(int.from_bytes(stream.read(8))), "the input")
-    return [
-        replace(Table(**dict(packed)), texts={n: Texts(*t) for n, t in packed.texts.items()})
-        for packed in parcel.tables
-    ]
-
-
-def _serve_until_closed(line: socket.socket, folder: Path) -> None:
+def _serve_until_closed(connection: Connection, folder: Path) -> None:
     os.dup2(os.open(folder / LOG, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
-    table, *test = _receive(line)
+    table, test = receive_tables(connection)
 
-    def follow_command() -> None:
+    def stop_with_command() -> None:
         try:
-            line.recv(1)
+            connection.poll(None)
         finally:
             os.kill(os.getpid(), signal.SIGKILL)  # its folder is about to go: nothing to save
 
-    threading.Thread(target=follow_command, daemon=True).start()
-    host = Host(Folder(folder), table, test[0] if test else None, compare_alone=False)
-    serve(host, "127.0.0.1:0", lambda port: line.sendall(b"%d" % port))
+    threading.Thread(target=stop_with_command, daemon=True).start()
+    host = Host(Folder(folder), table, test, compare_alone=False)
+    serve(host, "127.0.0.1:0", lambda port: connection.send_bytes(b"%d" % port))
 
 
 def _launch(handles: list[str], folders: list[str]) -> None:
     """gRPC starts its threads with the first server, so forking before that is safe."""
-    lines = [socket.socket(fileno=int(handle)) for handle in handles]
+    connections = [Connection(int(handle)) for handle in handles]
     warm_up()
     for method in METHODS:
         load_method(method)
     gc.freeze()  # or each daemon's collector would copy the pages that they share
     for folder in folders:
-        with lines.pop(0) as line:
+        with connections.pop(0) as connection:
             if os.fork() == 0:
-                for other in lines:
+                for other in connections:
                     other.close()
-                return _serve_until_closed(line, Path(folder))
+                return _serve_until_closed(connection, Path(folder))
     for _ in folders:
         os.wait()
     os._exit(0)  # the command is waiting, and unloading the compiler takes a while
