@@ -15,13 +15,14 @@ from coordinator.calls import Absence, Calls, Interruption, to_all
 from coordinator.journal import Journal
 from coordinator.topology import build_graph, make_plan, require_connected
 from dksvd.consensus.plan import MixingPlan
-from dksvd.data.columns import agree
+from dksvd.data.offers import agree
 from dksvd.errors import DksvdError
 from dksvd.membership.folder import Folder
 from dksvd.metrics import Evaluation
 from dksvd.model import Model
 from dksvd.run_record import RunRecord
 from dksvd.training.progress import OnProgress, Progress
+from dksvd.version import RELEASE
 from dksvd.wire.channels import PROTOCOL
 from dksvd.wire.offers import offer_from_wire
 from dksvd.wire.v1 import site_pb2 as pb
@@ -42,6 +43,7 @@ class Outcome:
 def join_command(journal: Journal, token: bytes = b"") -> pb.Join:
     return pb.Join(
         protocol=PROTOCOL,
+        release=RELEASE,
         run=journal.run,
         token=token,
         job_json=journal.job.model_dump_json(),

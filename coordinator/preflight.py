@@ -6,12 +6,18 @@ from coordinator.conductor import ROSTER_DIFFERS, join_command
 from coordinator.journal import Journal
 from coordinator.polling import ask_all
 from coordinator.topology import build_graph, make_plan
-from dksvd.data.columns import agree
+from dksvd.data.offers import agree
 from dksvd.errors import DksvdError
 from dksvd.job import Job
 from dksvd.membership.folder import Folder
 from dksvd.wire.diagnosis import Diagnosis
 from dksvd.wire.offers import offer_from_wire
+
+# No site may say how many rows of a class it has, so this cannot be told apart from a real fault.
+_UNLISTED_CLASSES = (
+    "under --epsilon a class is named only if one site holds hundreds of its rows, and a run that "
+    "finds too few classes fails after spending some of the budget: list them with --classes"
+)
 
 
 @dataclass(frozen=True)
@@ -65,5 +71,7 @@ def check(folder: Folder, job: Job, model_copy: bool) -> tuple[list[Finding], li
             agree(offers, job)
     except DksvdError as error:
         findings.append(Finding("data", str(error)))
+    if job.epsilon and not job.classes and any(offer.label for offer in offers.values()):
+        findings.append(Finding("job", _UNLISTED_CLASSES))
     openings = [Opening(site, addresses[site], tuple(graph[site])) for site in plan.sites]
     return findings, openings

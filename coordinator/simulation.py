@@ -25,7 +25,7 @@ def federate(
     """The sites, ready for their first step."""
     plan = make_plan(build_graph(list(tables), job), job)
     sites = {
-        name: Site(job, table, test_table, len(tables), partial(tell_owner, name))
+        name: Site(job, table, test_table, len(tables), name, partial(tell_owner, name))
         for name, (table, test_table) in tables.items()
     }
     return LocalFederation(sites, plan, observer)

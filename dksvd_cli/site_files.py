@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dksvd.data.columns import column_texts, label_column
+from dksvd.data.columns import column_texts
+from dksvd.data.offers import label_column
 from dksvd.data.partition import PARTITIONS, partition
+from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table
 from dksvd.errors import DksvdError
 from dksvd.job import Job
@@ -73,7 +75,7 @@ def _numbered(count: int) -> list[str]:
 def divide(
     table: Table, test: Table | None, job: Job, count: int, scheme: str
 ) -> dict[str, SiteTables]:
-    label = label_column(table, job)
+    label = label_column(Schema(table), job)
     labels = np.zeros(len(table), int) if label is None else column_texts(table, label).codes
     parts = zip(_numbered(count), partition(labels, count, scheme, job.seed), strict=True)
     return {

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
+from dksvd.privacy.accounting import epsilon_spent
 from dksvd.records import Record
 from dksvd.storage import write_atomically
 from site_server.policy import Policy
@@ -34,7 +35,7 @@ class Approvals:
     def __init__(self, site_folder: Path) -> None:
         self._folder = site_folder / "approvals"
 
-    def require(self, proposal: Proposal) -> None:
+    def require(self, proposal: Proposal, reason: str = "") -> None:
         if (self._folder / f"{proposal.code}.approved").exists():
             return
         self._folder.mkdir(exist_ok=True)
@@ -42,7 +43,7 @@ class Approvals:
         for old in self._pending_files()[:-_MOST_PENDING]:
             old.unlink()
         raise Refusal(
-            f"its owner must approve the job with `dksvd approve FOLDER {proposal.code}`; "
+            f"{reason}its owner must approve the job with `dksvd approve FOLDER {proposal.code}`; "
             "then start it again"
         )
 
@@ -72,10 +73,11 @@ class Debit(Record):
 
 
 class Budget(Record):
-    """budget.json: the site's runs with --epsilon. Their ε and δ add up."""
+    """budget.json: what the site's runs have spent. The ε and δ of the debits add up."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # version 2 adds jobs
     debits: tuple[Debit, ...] = ()
+    jobs: dict[str, int] = {}  # the runs without --epsilon, by a hash of the data
 
     @staticmethod
     def load(site_folder: Path) -> "Budget":
@@ -95,8 +97,17 @@ class Budget(Record):
                 f"its privacy budget has ε = {max(0, epsilon):.4g} and δ = {max(0, delta):.3g} left"
             )
 
-    def debit(self, site_folder: Path, run: str, job: Job) -> None:
-        if job.epsilon:
-            debit = Debit(run=run, time=datetime.now(UTC), epsilon=job.epsilon, delta=job.delta)
-            spent = self.but(debits=(*self.debits, debit))
-            write_atomically(site_folder / "budget.json", spent.model_dump_json(indent=1))
+    def debit(self, site_folder: Path, run: str, job: Job, share: float) -> None:
+        """Raise a run's debit to this share of its budget. A run that fails pays no more."""
+        assert job.epsilon
+        epsilon = epsilon_spent(job.epsilon, job.delta, share)
+        if all(debit.epsilon < epsilon for debit in self.debits if debit.run == run):
+            debit = Debit(run=run, time=datetime.now(UTC), epsilon=epsilon, delta=job.delta)
+            others = [debit for debit in self.debits if debit.run != run]
+            self.but(debits=(*others, debit))._save(site_folder)
+
+    def count_job(self, site_folder: Path, data: str) -> None:
+        self.but(jobs=self.jobs | {data: self.jobs.get(data, 0) + 1})._save(site_folder)
+
+    def _save(self, site_folder: Path) -> None:
+        write_atomically(site_folder / "budget.json", self.but(version=2).model_dump_json(indent=1))

@@ -12,6 +12,7 @@ from dksvd.consensus.plan import MixingPlan
 from dksvd.consensus.summing import Summer
 from dksvd.data.columns import Columns
 from dksvd.errors import Refusal
+from dksvd.job import Job
 from dksvd.model import Model, make_model
 from dksvd.privacy.masks import Masks
 from dksvd.run_record import PHASES, RunRecord
@@ -21,11 +22,11 @@ from dksvd.training.trainer import Trainer
 from dksvd.wire.channels import CHUNK_BYTES, dial
 from dksvd.wire.offers import offer_to_wire
 from dksvd.wire.v1 import site_pb2 as pb
-from site_server.consent import Approvals, Budget
+from site_server.consent import Budget
 from site_server.host import Admission, Host
 from site_server.links import LinkFailure, Links
 from site_server.logs import log
-from site_server.run_store import Enlistment, RunStore
+from site_server.run_store import RunStore
 
 
 def joined(admission: Admission, nonce: bytes = b"") -> pb.Joined:
@@ -48,6 +49,7 @@ class Epoch:
         self.trainer: Trainer | None = None
         self.model: Model | None = None
         self.run, self._phase, self._next_phase = "", "joining", PHASES[0]
+        self._debited = 0.0
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -115,11 +117,12 @@ class Epoch:
             return pb.Advanced(unreachable=unreachable)
 
         columns = Columns.model_validate_json(start.columns_json)
-        store = admission.store or self._enlist(admission, columns)
+        store = admission.store or host.enlist(admission, columns)
         job, secret = proposal.job, bytes.fromhex(store.enlistment.secret)
-        record = partial(store.record_release, plan.sites)
+        record = partial(self._before_release, store, plan)
         summer = Summer(name, plan, job, secret, masks if job.protected else None, record)
-        site = Site(job, admission.table, admission.test_table, len(plan.sites), self.tell_owner)
+        tables = admission.table, admission.test_table
+        site = Site(job, *tables, len(plan.sites), name, self.tell_owner)
         trainer = Trainer(site, summer, store.restore(start.step))
         while trainer.state.step < start.skip_to and not trainer.finished:
             trainer.skip()
@@ -128,22 +131,16 @@ class Epoch:
         self.trainer, self._phase = trainer, ""
         return pb.Advanced(**progress_of(trainer).model_dump())
 
-    def _enlist(self, admission: Admission, columns: Columns) -> RunStore:
+    def _before_release(self, store: RunStore, plan: MixingPlan, place: str, key: bytes) -> None:
         """The budget is debited first: a crash in between costs budget, never privacy."""
-        host, proposal, offer = self.host, admission.proposal, admission.offer
-        columns.require_offered(offer)
-        Budget.load(host.folder.path).debit(host.folder.path, self.run, proposal.job)
-        enlistment = Enlistment(
-            run=self.run,
-            proposal=proposal,
-            columns=columns,
-            data=host.data_hash,
-            secret=secrets.token_hex(32),
-        )
-        host.store = None
-        host.store = RunStore.create(host.folder.path, enlistment)
-        Approvals(host.folder.path).use(proposal)
-        return host.store
+        assert self.trainer
+        self._debit(self.trainer.site.job, self.trainer.spent)
+        store.record_release(plan.sites, place, key)
+
+    def _debit(self, job: Job, share: float) -> None:
+        if job.epsilon and share > self._debited:
+            Budget.load(self.host.folder.path).debit(self.host.folder.path, self.run, job, share)
+            self._debited = share
 
     def _advance(self, admission: Admission, advance: pb.Advance) -> pb.Advanced:
         trainer, links, store = self.trainer, self.links, self.host.store
@@ -201,6 +198,7 @@ class Epoch:
         assert self.trainer
         host, run = self.host, RunRecord.model_validate_json(finish.run_record_json)
         model = make_model(admission.proposal.job, self.trainer.state, run)
+        self._debit(model.job, 1)  # the model states the whole ε
         own = model.with_missing_codes(host.missing, host.table)
         (host.folder.path / "models").mkdir(exist_ok=True)
         own.save(host.folder.path / "models" / f"{self.run}.dksvd")

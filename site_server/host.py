@@ -2,26 +2,31 @@
 
 import hashlib
 import re
+import secrets
+import threading
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from pydantic import ValidationError
 
-from dksvd.data.columns import Offer, make_offer, numbered_columns, usable_rows
+from dksvd.data.columns import Columns, numbered_columns
+from dksvd.data.offers import Offer, label_column, make_offer
+from dksvd.data.schema import Schema
 from dksvd.data.table import Table
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.membership.folder import MASK_KEY, Folder, read_key
 from dksvd.membership.roster import COORDINATOR, Roster
+from dksvd.privacy.accounting import noise_multiplier
 from dksvd.records import explain
-from dksvd.settings_files import read_settings
+from dksvd.version import RELEASE
 from dksvd.wire.channels import PROTOCOL
 from dksvd.wire.v1 import site_pb2 as pb
 from site_server.consent import Approvals, Budget, Proposal
 from site_server.logs import AuditLog, Metrics
 from site_server.policy import POLICY, Policy
-from site_server.run_store import RunStore
+from site_server.run_store import Enlistment, RunStore
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,10 @@ class Host:
         self.mask_key = read_key(self.folder.path / MASK_KEY)
         self.audit = AuditLog(self.folder.path)
         self.store: RunStore | None = None
+        self._store_lock = threading.Lock()  # a Check may come while a run enlists
 
     def policy(self) -> Policy:
-        return read_settings(self.folder.path / POLICY, Policy)
+        return Policy.load(self.folder.path)
 
     @cached_property
     def data_hash(self) -> str:
@@ -76,21 +82,58 @@ class Host:
         except DksvdError as error:
             raise Refusal(f"its {POLICY} or roster has a fault, which its log names") from error
         self._require_members(roster, sites)
-        table = policy.offered(self.table)
-        test_table = None if self.test_table is None else policy.offered(self.test_table)
-        offer = make_offer(table, job, test_table).but(numbered=numbered_columns(self.table))
-        policy.admit(job, len(sites), usable_rows(table, job), proposal.model_copy_wanted)
-        policy.admit_size(job, len(offer.columns), max(2, len(job.classes)), job.atoms)
-
-        self.store = self.store or RunStore.open(self.folder.path)
-        store = self.store if self.store and self.store.enlistment.run == join.run else None
-        if store:
+        policy.admit(job, len(sites), len(self.table), proposal.model_copy_wanted)
+        if job.epsilon:
+            noise_multiplier(job.epsilon, job.delta)  # it refuses if the accountant is missing
+        if store := self._store_of(join.run):
             self._require_unchanged(store, proposal)
         else:
-            Budget.load(self.folder.path).require(job, policy)
-            if policy.approve_jobs:
-                Approvals(self.folder.path).require(proposal)
+            self._require_consent(proposal, policy)
+
+        # Only a job that has come this far learns anything of the columns.
+        table = policy.offered(self.table)
+        test_table = None if self.test_table is None else policy.offered(self.test_table)
+        schema, test_schema = Schema(table), None if test_table is None else Schema(test_table)
+        policy.admit_columns(job, schema, label_column(schema, job))
+        offer = make_offer(schema, job, test_schema).but(numbered=numbered_columns(self.table))
+        policy.admit_size(job, len(offer.columns), max(2, len(job.classes)), job.atoms)
         return Admission(join.run, proposal, policy, roster, table, test_table, offer, store)
+
+    def _store_of(self, run: str) -> RunStore | None:
+        with self._store_lock:
+            self.store = self.store or RunStore.open(self.folder.path)
+            return self.store if self.store and self.store.enlistment.run == run else None
+
+    def _require_consent(self, proposal: Proposal, policy: Policy) -> None:
+        budget, approvals = Budget.load(self.folder.path), Approvals(self.folder.path)
+        budget.require(proposal.job, policy)
+        if policy.approve_jobs:
+            approvals.require(proposal)
+        elif not proposal.job.epsilon:
+            # Each run has new noise, so the average of many runs would have little.
+            most = policy.most_unapproved_jobs
+            if budget.jobs.get(self.data_hash, 0) >= most:
+                approvals.require(proposal, f"after {most} jobs without --epsilon on this data, ")
+
+    def enlist(self, admission: Admission, columns: Columns) -> RunStore:
+        """Begin a new run. It is counted first: a crash in between costs a job, never privacy."""
+        path, proposal = self.folder.path, admission.proposal
+        admission.offer.require_covers(columns)
+        if not proposal.job.epsilon:
+            Budget.load(path).count_job(path, self.data_hash)
+        Approvals(path).use(proposal)
+        enlistment = Enlistment(
+            release=RELEASE,
+            run=admission.run,
+            proposal=proposal,
+            columns=columns,
+            data=self.data_hash,
+            secret=secrets.token_hex(32),
+        )
+        with self._store_lock:
+            self.store = None  # if the new store cannot be made, the old one is gone all the same
+            store = self.store = RunStore.create(path, enlistment)
+        return store
 
     def _require_members(self, roster: Roster, sites: tuple[str, ...]) -> None:
         members, name = roster.members, self.folder.name
@@ -104,7 +147,9 @@ class Host:
             raise Refusal(f"its {MASK_KEY} is not the one in its roster.toml")
 
     def _require_unchanged(self, store: RunStore, proposal: Proposal) -> None:
-        first = store.enlistment.proposal
+        first, release = store.enlistment.proposal, store.enlistment.release
+        if release != RELEASE:
+            raise Refusal(f"release {release} began this run, and only that one can finish it")
         fewer = first.job.allow_dropouts and set(proposal.sites) <= set(first.sites)
         if proposal != (first.but(sites=proposal.sites) if fewer else first):
             raise Refusal("the run began with another job or other sites: start a new run")
@@ -113,9 +158,10 @@ class Host:
 
 
 def _read_proposal(join: pb.Join) -> Proposal:
-    if join.protocol != PROTOCOL:
+    if (join.protocol, join.release) != (PROTOCOL, RELEASE):
         raise Refusal(
-            f"it speaks protocol {PROTOCOL} and the coordinator {join.protocol}: "
+            f"it runs release {RELEASE} and speaks protocol {PROTOCOL}, but the coordinator has "
+            f"{join.release[:32] or 'an earlier release'} and protocol {join.protocol}: "
             "install the same release on both"
         )
     if not re.fullmatch(r"[0-9A-Za-z-]{1,64}", join.run):

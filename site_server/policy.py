@@ -1,31 +1,33 @@
 """The site's last word on a job, from its own policy.toml."""
 
-import json
 import os
 from dataclasses import replace
+from pathlib import Path
+from textwrap import indent
 from typing import Literal
 
+import tomli_w
 from pydantic import Field
 
 from dksvd.data.columns import column_names, find_column
+from dksvd.data.schema import FEW_VALUES, Schema, Variety
 from dksvd.data.table import Table
-from dksvd.errors import Refusal
+from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.limits import MOST_ATOMS
 from dksvd.records import Record
+from dksvd.settings_files import read_settings
 
 POLICY = "policy.toml"
 _MOST_DEFAULT_ITERATIONS = 250
 
 
 class Policy(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # version 2 only adds keys
     least_sites: int = Field(
         3, ge=1, description="With two sites, each can work out the other's blurred contribution."
     )
-    least_rows: int = Field(
-        10, ge=1, description="Take no part with fewer labelled rows than this."
-    )
+    least_rows: int = Field(10, ge=1, description="Take no part with fewer rows than this.")
     least_protection: Literal["none", "default", "epsilon"] = Field(
         "default", description='"none", "default" or "epsilon".'
     )
@@ -37,7 +39,16 @@ class Policy(Record):
     columns: tuple[str, ...] | None = Field(
         None, examples=[["age", "outcome"]], description="Offer only these, the label among them."
     )
+    labels: tuple[str, ...] | None = Field(
+        None, examples=[["outcome"]], description="Only these columns may be a job's label."
+    )
+    group: str | None = Field(
+        None, examples=["patient"], description="Each job must protect this column with --group."
+    )
     approve_jobs: bool = Field(False, description="Each job waits for `dksvd approve`.")
+    most_unapproved_jobs: int = Field(
+        20, ge=0, description="After so many jobs without --epsilon on the same data, each waits."
+    )
     share_model: bool = Field(True, description="The coordinator may have a copy of the model.")
     allow_dropouts: bool = Field(False, description="A run may go on without a site that is away.")
     most_atoms: int = Field(MOST_ATOMS, ge=1, description="The largest dictionary.")
@@ -47,13 +58,22 @@ class Policy(Record):
     )
 
     @staticmethod
+    def load(site_folder: Path) -> "Policy":
+        policy = read_settings(site_folder / POLICY, Policy)
+        if not policy.model_fields_set:  # as a failed edit or a full disk leaves it
+            raise DksvdError(
+                f"{site_folder / POLICY} is empty: restore it, or write `version = 2` in it to "
+                "accept the defaults"
+            )
+        return policy
+
+    @staticmethod
     def template() -> str:
-        lines = ["# This site's policy, read anew for each job.", "version = 1"]
+        parts = ["# This site's policy, read anew for each job.\nversion = 2\n"]
         for name, field in list(Policy.model_fields.items())[1:]:
-            unset = "# " if field.examples else ""
-            value = json.dumps(field.examples[0] if field.examples else field.default)
-            lines += ["", f"# {field.description}", f"{unset}{name} = {value}"]
-        return "\n".join([*lines, ""])
+            lines = tomli_w.dumps({name: field.examples[0] if field.examples else field.default})
+            parts.append(f"# {field.description}\n" + indent(lines, "# " * bool(field.examples)))
+        return "\n".join(parts)
 
     def admit(self, job: Job, sites: int, rows: int, model_copy: bool) -> None:
         needs_epsilon = self.least_protection == "epsilon" or self.budget_epsilon is not None
@@ -64,8 +84,7 @@ class Policy(Record):
         objections = {
             f"needs {self.least_sites} sites and the job has {sites}; to opt in, its owner sets "
             f"least_sites = {sites} in {POLICY}": sites < self.least_sites,
-            f"needs least_rows = {self.least_rows}, and fewer of its rows have "
-            "a class of this job": rows < self.least_rows,
+            f"needs least_rows = {self.least_rows}, and it has fewer": rows < self.least_rows,
             "needs differential privacy: add --epsilon": needs_epsilon and not job.epsilon,
             "forbids --protection none; to allow it, its owner sets least_protection = "
             f'"none" in {POLICY}': self.least_protection != "none" and not job.protected,
@@ -81,6 +100,25 @@ class Policy(Record):
         for objection, raised in objections.items():
             if raised:
                 raise Refusal(f"its policy {objection}")
+
+    def admit_columns(self, job: Job, schema: Schema, label: str | None) -> None:
+        if self.group is not None:
+            wanted = schema.need(self.group, f"`group` in its {POLICY}")
+            if job.group is None or schema.find(job.group) != wanted:
+                raise Refusal(f"its policy needs --group {wanted}")
+        if label is None or label == schema.own_label:
+            return
+        if self.labels is not None:
+            if label not in map(schema.find, self.labels):
+                raise Refusal(f"its policy does not list {label!r} among its `labels`")
+            return
+        # Among many values may be names, and listing one as a class would count a person's rows.
+        picks_values = (job.classes or job.label_map) and self.least_protection != "none"
+        if picks_values and schema.variety(label) > Variety.FEW:
+            raise Refusal(
+                f"column {label!r} has over {FEW_VALUES} values, so it takes --classes or "
+                f"--label-map only if its owner lists it under `labels` in {POLICY}"
+            )
 
     def admit_length(self, iterations: int) -> None:
         if iterations > self.most_iterations:

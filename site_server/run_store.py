@@ -13,6 +13,7 @@ from dksvd.errors import DksvdError, Refusal
 from dksvd.storage import Stored, sync_folder, write_atomically
 from dksvd.training.state import MemoryT, State
 from dksvd.training.trainer import first_state, memory_type
+from dksvd.version import RELEASE
 from site_server.consent import Proposal
 
 
@@ -20,6 +21,7 @@ class Enlistment(Stored):
     FORMAT: ClassVar[str] = "cloud-dksvd site run"
     VERSION: ClassVar[int] = 1
 
+    release: str = "0.1.0"
     run: str
     proposal: Proposal
     columns: Columns
@@ -56,8 +58,12 @@ class RunStore:
 
     @staticmethod
     def create(site_folder: Path, enlistment: Enlistment) -> "RunStore":
-        """Takes the place of any earlier run."""
-        folder = site_folder / "run"
+        """Takes the place of any earlier run, unless only another release could finish that."""
+        folder, earlier = site_folder / "run", RunStore.open(site_folder)
+        if earlier and earlier.enlistment.release != RELEASE:
+            run = earlier.enlistment.run
+            if not (site_folder / "models" / f"{run}.dksvd").exists():
+                folder.rename(site_folder / f"run-{run}")
         (folder / "enlistment").unlink(missing_ok=True)
         if folder.exists():
             shutil.rmtree(folder)

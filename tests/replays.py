@@ -2,17 +2,20 @@
 
 from dataclasses import replace
 
-from dksvd.privacy.releases import Sum
+from dksvd.privacy.releases import Selected, Selection, Sum
 
 
-def replay(step, sums=None):
-    """The releases and the next state, given these sums, or else the site's own values."""
-    releases, answer = [], None
+def replay(step, answers=None):
+    """The requests and the next state, given these answers, or else the site's own values."""
+    requests, answer = [], None
     try:
         while True:
-            releases.append(step.send(answer))
-            assert sums is None or len(releases) <= len(sums), "this site makes more sums"
-            total = Sum(releases[-1].values, 0.0) if sums is None else sums[len(releases) - 1]
+            requests.append(request := step.send(answer))
+            assert answers is None or len(requests) <= len(answers), "this site makes more sums"
+            if isinstance(request, Selection):
+                answer = Selected({}, 0.0) if answers is None else answers[len(requests) - 1]
+                continue
+            total = Sum(request.values, 0.0) if answers is None else answers[len(requests) - 1]
             answer = replace(total, values=total.values.copy())  # a step may overwrite it
     except StopIteration as end:
-        return releases, end.value
+        return requests, end.value

@@ -92,7 +92,7 @@ def test_averaging_does_not_show_the_one_row_of_a_class_that_another_site_holds(
 
 def test_missing_masks_and_noise_are_noticed(monkeypatch):
     monkeypatch.setattr(Masks, "cover_words", lambda self, words: None)
-    monkeypatch.setattr("dksvd.consensus.summing.Summer._own_noise", lambda *_: 0.0)
+    monkeypatch.setattr("dksvd.consensus.summing.Summer._noise", lambda *_: 0.0)
     assert audited(*few_digits(), sites=20).verdict.found
 
 

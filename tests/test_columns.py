@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from coordinator import simulate
 from coordinator.simulation import federate, run_in_process
 from dksvd.errors import DksvdError
-from dksvd.features import names
+from dksvd.features import iblt
 from dksvd.files.frames import as_table
 from dksvd.job import make_job
+from dksvd.privacy.releases import Kind
 from dksvd.training.site import Site
 from dksvd.training.state import State
-from tests.samples import QUICK, clinic, sites_of
+from tests.samples import QUICK, clinic, site_tables, sites_of
 
 SETTINGS = QUICK | {"label": "outcome"}
 
@@ -87,8 +88,8 @@ def test_what_does_not_fit_is_named(change, settings, cause):
 
 
 def test_rare_values_and_names_never_leave(monkeypatch):
-    frames, written, write = [clinic(seed, 600) for seed in range(3)], [], names._write
-    monkeypatch.setattr(names, "_write", lambda n, width: (written.extend(n), write(n, width))[1])
+    frames, written, write = [clinic(seed, 600) for seed in range(3)], [], iblt.write
+    monkeypatch.setattr(iblt, "write", lambda n, width: (written.extend(n), write(n, width))[1])
     for site, frame in enumerate(frames):
         frame["Record"] = [f"record {site}-{row}" for row in range(600)]
         frame["Patient"] = [f"patient {site}-{row % 30}" for row in range(600)]
@@ -103,7 +104,7 @@ def test_rare_values_and_names_never_leave(monkeypatch):
     with pytest.raises(DksvdError, match="too many distinct"):
         trained(frames, label="Record", classes="record 0-1,record 0-2")
     records = {name: "rest" for frame in frames for name in frame["Record"]}
-    with pytest.raises(DksvdError, match="looks like record numbers"):
+    with pytest.raises(DksvdError, match="too many distinct"):
         trained(frames, label="Record", label_map=records | {"record 0-1": "picked"})
     assert {name for _, name in written} == {"Yes", "No", "Benign", "Malignant"}
     assert any("'Record' is left out" in note for note in model.notes)
@@ -116,7 +117,57 @@ def test_rare_values_and_names_never_leave(monkeypatch):
 def test_under_epsilon_common_names_pass_and_a_lone_one_does_not(epsilon):
     frames = [clinic(seed, 1500) for seed in range(3)]
     frames[0].loc[0, "Smoker"] = "Opium"
-    assert trained(frames, epsilon=epsilon).encoding.categories == (("no", "yes"),)
+    assert trained(frames, epsilon=epsilon).encoding.categories == (("No", "Yes"),)
+
+
+@pytest.mark.parametrize("settings", [{}, {"epsilon": 1}])
+@pytest.mark.parametrize("viewers_rows", [4, 8, 12, 2000])
+def test_a_site_that_holds_a_name_cannot_see_anothers_one_row_of_it(viewers_rows, settings):
+    frames = [clinic(seed, 3000) for seed in range(3)]
+    frames[0].loc[: viewers_rows - 1, "Smoker"] = frames[1].loc[0, "Smoker"] = "Opium"
+    for _ in range(10):
+        federation, seen = federate(sites_of(frames), make_job(**SETTINGS | settings)), {}
+        federation.first.summer.after_sum = lambda kind, own, total, seen=seen: seen.update(
+            {kind: total - own}
+        )
+        federation.step()
+        others = {name for _, name in iblt.read(seen[Kind.NAMES])}
+        assert others == {"Yes", "No", "Benign", "Malignant"}
+
+
+def test_a_class_that_is_spread_thinly_over_the_sites_is_named():
+    frames = [clinic(seed, 6) for seed in range(30)]
+    assert trained(frames).encoding.classes == ("Benign", "Malignant")
+
+
+def test_one_patients_many_rows_support_no_name():
+    frames = [clinic(seed, 600).assign(Patient=np.arange(600) // 3) for seed in range(3)]
+    frames[0].loc[:99, ["Smoker", "Patient"]] = "Opium", 0
+    assert "Opium" in trained(frames, ignore="patient").encoding.categories[0]
+    assert trained(frames, group="patient").encoding.categories == (("No", "Yes"),)
+
+
+def test_with_groups_the_risks_still_hold_for_rows():
+    def patients(seed):
+        """A fifth of them come four times and are ill, so half of all rows are."""
+        frame = clinic(seed, 4000).assign(Age=lambda rows: rows["Dose"] ** 2)
+        ill = frame["Outcome"] == "Malignant"
+        return frame.assign(Patient=np.where(ill, -(ill.cumsum() // 4), frame.index + 1))
+
+    model = trained([patients(seed) for seed in range(3)], group="patient", method="refined")
+    assert model.predict_proba(patients(9))[:, 1].mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("sites", [1, 20])
+def test_copies_of_rows_at_many_sites_are_split_as_at_one(sites):
+    """A tenth of the rows of each of eight kinds are test rows, give or take chance."""
+    x = np.tile(np.unpackbits(np.arange(8, dtype=np.uint8)[:, None], axis=1)[:, 5:], (250, 1))
+    x = np.random.default_rng(0).permutation(x)
+    federation = federate(site_tables(x, x[:, 0], sites), make_job(protection="none"))
+    federation.step(), federation.step()
+    rows = [own.site.rows(own.state, "test").raw() for own in federation.trainers.values()]
+    kinds = np.bincount((np.vstack(rows) @ [1, 2, 4]).astype(int), minlength=8)
+    assert kinds.min() >= 12 and kinds.max() <= 40
 
 
 def test_a_declared_class_is_kept_and_unlabelled_rows_are_reported():
@@ -154,7 +205,7 @@ def test_a_groups_rows_stay_on_one_side_of_the_split():
     patients = {"test": set(), "validation": set(), "train": set()}
     for table, _ in sites_of(frames).values():
         for part, found in patients.items():
-            found.update(Site(model.job, table).rows(state, part).raw()[:, 1])
+            found.update(Site(model.job, table).all_rows(state, part).raw()[:, 1])
     assert all(patients.values()) and sum(map(len, patients.values())) == 50
 
 
@@ -174,5 +225,5 @@ def test_test_rows_take_no_part_in_training():
 )
 def test_the_summed_table_of_names_reads_back_as_their_union(held):
     union = {(1, name) for site in held for name in site}
-    tables = [names._write([(1, name) for name in site], 2 * len(union) + 64) for site in held]
-    assert set(names._read(np.sum(tables, axis=0))) == union
+    tables = [iblt.write([(1, name) for name in site], 2 * len(union) + 64) for site in held]
+    assert set(iblt.read(np.sum(tables, axis=0))) == union

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import kstest
 
 from coordinator.topology import build_graph, make_plan
+from dksvd.consensus import fixed_point
 from dksvd.consensus.plan import MixingPlan
 from dksvd.consensus.summing import Summer
 from dksvd.errors import DksvdError, Refusal
@@ -119,8 +120,7 @@ def test_the_default_tree_stays_shallow():
 def test_what_a_site_sends_is_uniform_and_never_repeats():
     summers, zeros = summers_for(3), np.zeros((3, 5000))
     first, again = (add(summers, zeros, blur=1)[1][0] for _ in range(2))
-    assert first.dtype == np.int32
-    assert kstest(first / 2**32 + 0.5, "uniform").pvalue > 1e-9
+    assert kstest(first.view(np.uint16) / 2**16, "uniform").pvalue > 1e-9
     assert (first == again).mean() < 0.01
 
 
@@ -146,18 +146,39 @@ def test_the_largest_allowed_values_do_not_wrap():
 def test_a_long_noisy_sum_takes_sixteen_bits_a_value():
     values = vectors(4, 20_000)
     sums, sent = add(summers_for(4), values, blur=1)
-    assert {vector.itemsize for vector in sent} == {2}
+    assert {vector.nbytes for vector in sent} == {2 * 20_000 + 8}
     assert (sums[0] - values.sum(axis=0)).std() == pytest.approx((4 / 3) ** 0.5, rel=0.03)
 
 
-def test_a_value_too_large_for_them_spoils_that_sum_which_is_then_made_in_full():
+def test_only_the_total_decides_whether_sixteen_bits_were_enough():
+    def sizes(summers, values):
+        sums, sent = add(summers, values, blur=1, rows=10**6)
+        np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=7)
+        return [vector.nbytes // 20_000 for vector in sent]
+
     summers, values = summers_for(4), vectors(4, 20_000)
-    values[2, 7] = 9000
-    sums, sent = add(summers, values, blur=1, rows=10_000)
-    np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=7)
-    assert [vector.itemsize for vector in sent] == [2] * 6 + [4] * 6
-    assert kstest(sent[5] / 2**16 + 0.5, "uniform").pvalue > 1e-9  # not the others' sum
-    assert len(add(summers, values, blur=1, rows=10_000)[1]) == 6
+    values[1:3, 7] = 9e5, -9e5
+    assert sizes(summers, values) == [2] * 6
+    values[:, 7:9] = 3000, -3000  # each fits alone, and their overflows are of opposite signs
+    assert sizes(summers, values) == [2] * 6 + [4] * 6
+    assert sizes(summers, values) == [4] * 6
+
+
+@given(st.sampled_from([1, 2, 4]), st.integers(0, 40), st.integers(0, 99))
+def test_packed_integers_add_up_or_fail_their_checksum(lanes, count, seed):
+    half, random = 2 ** min(64 // lanes - 1, 50), np.random.default_rng(seed)
+    total = random.choice([-half, -1, 0, 1, half - 1, half], count, p=[0.198] * 5 + [0.01])
+    share = random.integers(-(2**40), 2**40, count)
+    words = sum(fixed_point.pack(part.astype(float), lanes) for part in (share, total - share))
+    fits = fixed_point.unpack(words, lanes, found := np.empty(count))
+    assert fits == np.array_equal(found, total) == (lanes == 1 or half not in total)
+
+
+@pytest.mark.parametrize("settings", [{}, {"epsilon": 3}, {"consensus": "gossip"}])
+def test_the_low_bits_of_a_noisy_count_say_nothing(settings):
+    summers = summers_for(2, **settings)
+    sums, _ = add(summers, np.full((2, 5000), 3.0), blur=1, rows=2**30)
+    np.testing.assert_allclose(sums * 2, np.rint(sums * 2), atol=1e-4)
 
 
 @pytest.mark.parametrize("colluders", [1, 3])
@@ -167,7 +188,7 @@ def test_the_noise_left_after_colluders_take_out_theirs_is_the_blur(colluders):
 
 
 def test_epsilon_sizes_the_noise_by_the_share_of_the_budget():
-    assert noise_multiplier(1, 1e-5) == pytest.approx(3.7306, abs=1e-3)  # Balle and Wang's bound
+    assert noise_multiplier(1, 2e-5) == pytest.approx(3.7306, abs=1e-3)  # Balle and Wang's bound
     sums, _ = add(summers_for(3, epsilon=1, delta=2e-5), np.zeros((3, 40_000)), budget=0.25)
     assert sums[0].std() * np.sqrt(2 / 3) == pytest.approx(2 * 3.7306, rel=0.03)
 
@@ -189,8 +210,9 @@ def test_a_retry_repeats_its_noise_and_nothing_else_does(monkeypatch):
     assert all(abs(np.corrcoef(first, other)[0, 1]) < 0.15 for other in others)
 
 
-def test_secret_normals_are_normal():
-    assert kstest(secret_normals(bytes(32), 400_001), "norm").pvalue > 0.001
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_secret_normals_are_normal(real):
+    assert kstest(secret_normals(bytes(32), 400_001, real), "norm").pvalue > 0.001
 
 
 def test_the_proto_lists_every_kind_of_release():

@@ -1,15 +1,20 @@
 """Each site has the last word, and keeps a record of it."""
 
 import json
+import threading
+import time
 import tomllib
 import urllib.request
 
 import numpy as np
 import pandas as pd
 import pytest
+from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
 
 from benchmarks.daemons import Federation, free_address, wait_until
 from benchmarks.relays import Relays
+from coordinator.conductor import join_command
+from coordinator.journal import Journal
 from coordinator.preflight import check
 from dksvd.errors import DksvdError
 from dksvd.files.frames import as_table
@@ -17,8 +22,12 @@ from dksvd.job import make_job
 from dksvd.membership.folder import Folder
 from dksvd.training.trainer import Trainer
 from site_server.consent import Approvals
+from site_server.links import Links
 from site_server.logs import Metrics
 from site_server.policy import Policy
+from site_server.run_store import RunStore
+from tests.daemons import Federation, free_address, wait_until
+from tests.relays import Relays
 from tests.samples import QUICK, blobs, site_tables
 
 
@@ -43,7 +52,7 @@ def test_each_rule_refuses_by_name_and_nothing_is_sent(federation):
         ({"most_iterations": 5}, {}, "5 iterations"),
         ({"most_atoms": 50}, {"epsilon": 8, "atoms": None}, "needs --atoms"),
         ({"most_memory_mb": 100}, {"atoms": 8000}, "would need about"),
-        ({}, {"classes": "p,q"}, "a class of this job"),
+        ({"group": "1"}, {}, "needs --group 1"),
     ]:
         federation.set_policy("s1", **policy)
         with pytest.raises(DksvdError, match=cause):
@@ -83,21 +92,112 @@ def test_an_approval_is_for_one_run_of_one_job(federation):
         federation.train(**QUICK)
 
 
-def test_the_budget_is_debited_before_the_first_release_and_outlasts_a_restart(federation):
+def debits(federation):
+    budget = json.loads((federation.root / "s1" / "budget.json").read_text())
+    return [debit["epsilon"] for debit in budget["debits"]]
+
+
+def test_the_budget_is_debited_before_each_release_and_outlasts_a_restart(federation, monkeypatch):
     federation.set_policy("s1", budget_epsilon=10)
+    send, debited = Links._send, {}
 
-    def stop_at_once(progress):
-        raise KeyboardInterrupt
+    def spy(links, exchange, step):
+        if links.site == "s1":
+            debited.setdefault(step, *debits(federation))
+        send(links, exchange, step)
 
+    def stop_early(progress):
+        if progress.step == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Links, "_send", spy)
     with pytest.raises(KeyboardInterrupt):
-        federation.train(**QUICK, epsilon=8, on_progress=stop_at_once)
+        federation.train(**QUICK, epsilon=8, on_progress=stop_early)
     federation.stop("s1")
     federation.start("s1")
-    debits = json.loads((federation.root / "s1" / "budget.json").read_text())["debits"]
-    assert [debit["epsilon"] for debit in debits] == [8]
+    assert 0 < debited[0] < debited[1] < debited[2] < debited[3] == debits(federation)[0] < 8
     assert federation.train(resume=True).model.privacy.epsilon == 8
+    assert debits(federation) == [8]
     with pytest.raises(DksvdError, match="ε = 2 and"):
         federation.train(**QUICK, epsilon=3)
+
+
+def test_check_foresees_unnamed_classes_and_the_failed_run_pays_for_its_first_step(federation):
+    coordinator = Folder(federation.coordinator)
+    assert "--classes" in check(coordinator, make_job(epsilon=0.5), True)[0][0].text
+    assert not check(coordinator, make_job(epsilon=0.5, classes="0,1,2"), True)[0]
+    with pytest.raises(DksvdError, match="--classes"):
+        federation.train(**QUICK, epsilon=0.5)
+    multiplier = get_sigma_gaussian(0.5, 5e-7) / 0.01**0.5
+    assert debits(federation) == [pytest.approx(get_epsilon_gaussian(multiplier, 5e-7))]
+
+
+def test_repeated_jobs_on_the_same_data_wait_for_the_owner(federation):
+    assert Policy().most_unapproved_jobs == 20
+    federation.set_policy("s1", most_unapproved_jobs=2)
+    federation.train(**QUICK), federation.train(**QUICK, seed=1)
+    federation.stop("s1")
+    federation.start("s1")
+    with pytest.raises(DksvdError, match=r"s1: after 2 jobs .* must approve"):
+        federation.train(**QUICK)
+    assert federation.train(**QUICK, epsilon=8, classes="0,1,2").model
+    approvals = Approvals(federation.root / "s1")
+    approvals.approve(approvals.pending()[0].code)
+    assert federation.train(**QUICK).model
+    with pytest.raises(DksvdError, match="must approve"):
+        federation.train(**QUICK)
+    federation.stop("s1")
+    federation.tables["s1"] = federation.tables["s2"]
+    federation.start("s1")
+    assert federation.train(**QUICK).model
+
+
+@pytest.mark.parametrize("text", ["", "# least_sites = 5\n"])
+def test_an_empty_policy_is_refused(federation, text):
+    (federation.root / "s1" / "policy.toml").write_text(text)
+    with pytest.raises(DksvdError, match=r"s1: its policy\.toml"):
+        federation.train(**QUICK)
+    federation.stop("s1")
+    with pytest.raises(DksvdError, match="is empty"):
+        federation.start("s1")
+
+
+def test_a_site_of_another_release_is_named(federation, monkeypatch):
+    monkeypatch.setattr("site_server.host.RELEASE", "9.9.9")
+    with pytest.raises(DksvdError, match=r"s\d: it runs release 9\.9\.9"):
+        federation.train(**QUICK)
+
+
+def test_a_check_cannot_replace_the_store_of_a_run_that_is_enlisting(federation, monkeypatch):
+    federation.train(**QUICK)
+    create, open_store, checks = RunStore.create, RunStore.open, []
+    opened, created = threading.Event(), threading.Event()
+
+    def open_slowly(folder):
+        store = open_store(folder)
+        if threading.current_thread() in checks:
+            opened.set()
+            created.wait(1)
+            time.sleep(0.1)
+        return store
+
+    def create_during_a_check(folder, enlistment):
+        if folder.name != "s1":
+            return create(folder, enlistment)
+        join = join_command(Journal.begin(make_job(), federation.tables, True))
+        checks.append(threading.Thread(target=host.admit, args=[join]))
+        checks[0].start()
+        opened.wait(1)
+        store = create(folder, enlistment)
+        created.set()
+        return store
+
+    host = federation.running["s1"]._service.host
+    monkeypatch.setattr(RunStore, "open", open_slowly)
+    monkeypatch.setattr(RunStore, "create", create_during_a_check)
+    federation.train(**QUICK, seed=7)
+    checks[0].join()
+    assert host.store.job.seed == 7
 
 
 def frames(sites=3):

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from dp_accounting import get_sigma_gaussian
+from scipy.stats import norm
 
 from coordinator.simulation import federate
 from dksvd.consensus.summing import Summer
 from dksvd.data.table import Texts, table_from_arrays
 from dksvd.job import make_job
-from dksvd.privacy.accounting import noise_multiplier
-from dksvd.privacy.releases import Kind
+from dksvd.privacy.releases import Kind, Selection
 from dksvd.storage import digest
 from dksvd.training.site import Site
 from tests.replays import replay
@@ -68,6 +70,15 @@ def copies_in_groups():
     return replace(table, texts=table.texts | {"id": patient}, order=(*table.order, "id"))
 
 
+def visits():
+    """Patients with one to forty rows each. The first has them all in a ward of their own."""
+    table, random = mixed_table(1500), np.random.default_rng(0)
+    patient = np.concatenate([[0], random.geometric(0.004, 1460), np.zeros(39, int)])
+    ward = Texts.of(np.where(patient == 0, "isolation", np.where(patient % 2, "east", "west")))
+    texts = table.texts | {"id": Texts.of(patient), "ward": ward}
+    return replace(table, texts=texts, order=(*table.order, "id"))
+
+
 @dataclass
 class Step:
     stage: object
@@ -88,7 +99,14 @@ def record_run(table, job, monkeypatch):
         sums.append(replace(total, values=total.values.copy()))
         return total
 
+    def select(selection, place, budget):
+        releases.append(selection)
+        sums.append(Summer.select(first.summer, selection, place, budget))
+        return sums[-1]
+
     monkeypatch.setattr(first.summer, "add", add)
+    monkeypatch.setattr(first.summer, "select", select)
+    monkeypatch.setattr("dksvd.features.iblt.secrets", SimpleNamespace(randbits=lambda bits: 1))
     while not first.finished:
         stage, before, earlier = first.stage, first.state, len(sums)
         federation.step()
@@ -96,18 +114,28 @@ def record_run(table, job, monkeypatch):
     return steps
 
 
-def outline(release):
-    return replace(release, values=release.values.shape)
+def relative_move(whole, less):
+    """How far a request moved, as a share of its bound. With a bound of zero, none may."""
+    if isinstance(whole, Selection):
+        assert replace(whole, counts={}) == replace(less, counts={})
+        moves = [rows - less.counts.get(key, 0) for key, rows in whole.counts.items()]
+        assert set(moves) <= {0, 1} and less.counts.keys() <= whole.counts.keys()
+        return sum(moves) / whole.keys_per_row
+    assert replace(whole, values=whole.values.shape) == replace(less, values=less.values.shape)
+    if not whole.bound:
+        return float(not np.array_equal(whole.values, less.values)) * 2
+    return np.linalg.norm(whole.values - less.values) / whole.bound
 
 
 def bounded_moves(table, job, monkeypatch):
-    """Take out one row at a time, and require that no release moves by more than its bound.
+    """Take out one row or group at a time. No request may move by more than its bound.
 
     Returns the largest move, as a share of the bound, for each kind and each (stage, row).
     """
     steps, reached = record_run(table, job, monkeypatch), defaultdict(float)
+    groups = table.texts[job.group].codes if job.group else np.arange(len(table))
     for row in range(ROWS_TRIED):
-        site = Site(job, table.take(np.delete(np.arange(len(table)), row)), sites=3)
+        site = Site(job, table.take(np.flatnonzero(groups != groups[row])), sites=3, name="a")
         for step in steps:
             name = step.stage.name
             releases, after = replay(step.stage.step(site, step.before), step.sums)
@@ -115,12 +143,10 @@ def bounded_moves(table, job, monkeypatch):
             counted = {counter: getattr(step.after, counter) for counter in COUNTERS}
             assert digest(after.but(**counted)) == digest(step.after), name
             for whole, less in zip(step.releases, releases, strict=True):
-                assert outline(whole) == outline(less)
-                if whole.kind is not Kind.NAMES:
-                    moved = np.linalg.norm(whole.values - less.values) / whole.bound
-                    assert moved < 1.001, (name, whole.kind.name, row)
-                    for key in whole.kind, (name, row):
-                        reached[key] = max(reached[key], moved)
+                moved, kind = relative_move(whole, less), getattr(whole, "kind", Selection)
+                assert moved < 1.001, (name, kind, row)
+                for key in kind, (name, row):
+                    reached[key] = max(reached[key], moved)
     return reached
 
 
@@ -136,6 +162,9 @@ CASES = {
     "epsilon, images": (images, {"epsilon": 8, "classes": "0,1,2"}),
     "copies": (copies_in_groups, {"ignore": "id"}),
     "copies in groups": (copies_in_groups, {"group": "id"}),
+    "visits": (visits, {"group": "id"}),
+    "visits, dksvd": (visits, {"group": "id", "method": "dksvd"}),
+    "visits, epsilon": (visits, {"group": "id", "epsilon": 20}),
 }
 
 
@@ -165,8 +194,13 @@ def test_the_sums_of_a_run_together_keep_to_epsilon(method, make_table, colluder
     job = make_job(method=method, epsilon=8, colluders=colluders, classes="0,1,2", **SHORT)
     steps = record_run(make_table(), job, monkeypatch)
     sums = [pair for step in steps for pair in zip(step.releases, step.sums, strict=True)]
-    assert {release.kind for release, total in sums if not total.noise} <= {Kind.NAMES}
     left = (3 - colluders) / 3  # of the noise's variance, once the colluders take out their own
-    spent = sum((release.bound / total.noise) ** 2 for release, total in sums if total.noise) / left
-    # The other half of δ is the chance that a rare name gets through.
-    assert 0.5 < spent * noise_multiplier(job.epsilon, job.delta / 2) ** 2 <= 1
+    spent = 0
+    for request, answer in sums:
+        if isinstance(request, Selection):
+            # The threshold leaves a lone row's keys a chance of δ/2, which gives away the noise.
+            noise = (answer.threshold - 1) / norm.isf(job.delta / 2 / request.keys_per_row)
+            spent += request.keys_per_row / noise**2
+        elif request.bound:
+            spent += (request.bound / answer.noise) ** 2 / left
+    assert 0.5 < spent * get_sigma_gaussian(job.epsilon, job.delta / 2) ** 2 <= 1 + 1e-9

@@ -6,7 +6,9 @@ import numpy as np
 
 from dksvd.audit.matching import neighbours
 from dksvd.audit.verdict import FOUND_RATIO, LEAST_HELD_OUT
-from dksvd.data.columns import column_texts, label_column, need_column
+from dksvd.data.columns import column_texts, need_column
+from dksvd.data.offers import label_column
+from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, value_key
 from dksvd.errors import DksvdError
 from dksvd.job import Job
@@ -33,7 +35,7 @@ class AllRows:
 
 
 def _labels(table: Table, model: Model) -> np.ndarray:
-    column = label_column(table, model.job)
+    column = label_column(Schema(table), model.job)
     return np.zeros(len(table), int) if column is None else model.encoding.labels(table, column)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from dksvd.consensus import fixed_point
 from dksvd.consensus.mixing import Exchange
 from dksvd.privacy.releases import Kind
 from dksvd.training.local import LocalFederation
@@ -85,15 +86,22 @@ class Recorder:
             for viewer in self._in_turn(self._viewers)
         ]
         for words in self._in_turn([words for words in sent if words is not None]):
-            # Scaled down, or the squares of 64-bit words would overflow.
-            vectors = np.multiply(words[:-1], 2.0**-20, dtype=np.float32, casting="unsafe")
-            sights.append(Sight(MESSAGES, vectors.reshape(total.shape)))
+            sights.append(Sight(MESSAGES, _as_numbers(words, total.size).reshape(total.shape)))
         self._on_sum(Seen(kind, total, sights))
 
     def _in_turn(self, items: Sequence) -> list:
         rest, room = [*items[_FOLLOWED:]], _MOST_AT_ONCE - _FOLLOWED
         start = self._count * room % max(1, len(rest))
         return [*items[:_FOLLOWED], *(rest[start:] + rest[:start])[:room]]
+
+
+def _as_numbers(message: np.ndarray, count: int) -> np.ndarray:
+    numbers = message[:-1]
+    if message.dtype == np.uint64 and count:
+        numbers = np.empty(count)
+        fixed_point.unpack(message, round(count / (len(message) - 1)), numbers)
+    # Scaled down, or the squares of 64-bit words would overflow.
+    return np.multiply(numbers, 2.0**-20, dtype=np.float32, casting="unsafe")
 
 
 class History:

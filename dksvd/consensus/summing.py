@@ -1,23 +1,24 @@
-"""From a Release to its Sum: noise, range check, masks, then the tree or gossip.
+"""From a Release to its Sum: noise, rounding, masks, then the tree or gossip.
 
 Every vector that leaves a site is made here.
 """
 
 import math
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import NormalDist
 
 import numpy as np
 
+from dksvd.consensus import fixed_point
 from dksvd.consensus.mixing import Exchanges, gossip_sum, tree_sum
 from dksvd.consensus.plan import MASK_SIZE, MixingPlan
 from dksvd.errors import Refusal
 from dksvd.job import Job
 from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.masks import Masks
-from dksvd.privacy.releases import Kind, Release, Sum
-from dksvd.privacy.streams import SecretStream, content_key, secret_normals
+from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, Selected, Selection, Sum
+from dksvd.privacy.streams import content_key, secret_normals
 
 _LONG = 16_384  # values; a shorter vector costs its round trips, not its bytes
 _MASKS_DIFFER = (
@@ -43,78 +44,84 @@ class Summer:
 
     def __post_init__(self) -> None:
         self._tree_rounds = 2 * self.plan.depth()
-        self._outgrown: set[float] = set()  # the noise of sums that 16 bits could not hold
+        self._outgrown: set[float] = set()  # the grids of totals that 16 bits could not hold
 
     def add(self, release: Release, place: str, budget: float) -> Exchanges[Sum]:
         """place names the sum within the run; budget is its share of the run's privacy budget."""
-        sites, noise = len(self.plan.sites), self._own_noise(release, budget)
-        values, key = release.values.ravel(), b""
+        sites, values, key = len(self.plan.sites), release.values.ravel(), b""
+        # Enough that the full amount is left after the colluders take out their own shares.
+        honest = max(1, sites - self.job.colluders)
+        noise = self._noise(release.bound, release.blur, budget) / math.sqrt(honest)
         if noise:
             key = content_key(self.secret, f"{place} {noise!r}", values)
-            values = values + secret_normals(key, len(values)) * noise
+            values = values + self._normals(key, len(values)) * noise
         self.before_release(place, key)
-
-        if release.kind is Kind.NAMES:
-            total = yield from self._add_words(release.kind, np.append(values, np.uint64(0)))
+        if release.bound:
+            total = yield from self._add_reals(release, values, noise)
         else:
-            limit = release.bound * release.rows + 8 * noise
-            # Written so that NaN fails too.
-            if not (values.max(initial=0) <= limit and values.min(initial=0) >= -limit):
-                raise Refusal(f"a {release.kind.name} contribution is outside its agreed range")
-            if release.kind is Kind.ATOMS and self.plan.gossip:
-                total = yield from self._gossip(release, values)
-            else:
-                total = yield from self._add_fixed_point(release.kind, values, limit, noise)
+            total = yield from self._add_words(release.kind, values)
         total = total.reshape(release.values.shape)
         self.after_sum(release.kind, values.reshape(total.shape), total)
         return Sum(total, noise * math.sqrt(sites))
 
-    def _own_noise(self, release: Release, budget: float) -> float:
-        """Enough that the full amount is left after the colluders take out their own shares."""
-        if not self.job.protected or not release.bound:
-            return 0.0
-        needed = release.blur
+    def select(self, selection: Selection, place: str, budget: float) -> Selected:
+        """Gaussian thresholding. No other site adds noise here, so this one adds all of it."""
+        noise = self._noise(math.sqrt(selection.keys_per_row), 1.0, budget)
+        if not noise:
+            return Selected({}, 0.0)
+        threshold = LEAST_ROWS + 0.5
         if self.job.epsilon:
-            # The other half of δ is the chance that a rare name gets through.
-            multiplier = noise_multiplier(self.job.epsilon, self.job.delta / 2)
-            needed = max(needed, release.bound * multiplier / math.sqrt(budget))
-        return float(needed) / math.sqrt(max(1, len(self.plan.sites) - self.job.colluders))
+            # Half of δ is the chance that any key which only one row holds gets through.
+            chance = self.job.delta / 2 / selection.keys_per_row
+            threshold = max(threshold, 1 - noise * NormalDist().inv_cdf(chance))
+        keys = sorted(selection.counts)
+        counts = np.array([selection.counts[key] for key in keys], float)
+        seed = content_key(self.secret, f"{place} {noise!r}", counts)
+        noisy = zip(keys, (counts + self._normals(seed, len(keys)) * noise).tolist(), strict=True)
+        return Selected({key: count for key, count in noisy if count >= threshold}, threshold)
 
-    def _add_fixed_point(
-        self, kind: Kind, values: np.ndarray, limit: float, noise: float
+    def _noise(self, bound: float, blur: float, budget: float) -> float:
+        if not self.job.protected or not bound:
+            return 0.0
+        if not self.job.epsilon:
+            return float(blur)
+        multiplier = noise_multiplier(self.job.epsilon, self.job.delta)
+        return float(max(blur, bound * multiplier / math.sqrt(budget)))
+
+    def _normals(self, key: bytes, count: int) -> np.ndarray:
+        """Float32 is faster, but its tails end at 6.8 deviations, which a proof cannot ignore."""
+        return secret_normals(key, count, np.float64 if self.job.epsilon else np.float32)
+
+    def _add_reals(
+        self, release: Release, values: np.ndarray, noise: float
     ) -> Exchanges[np.ndarray]:
-        # A retry shows that some site's values were large, which --epsilon does not account for.
-        short = kind is Kind.ATOMS and noise and len(values) > _LONG and not self.job.epsilon
-        if short and noise not in self._outgrown:
-            if (total := (yield from self._add_short(kind, values, noise))) is not None:
+        limit = release.bound * release.rows + 10 * noise
+        # Written so that NaN fails too.
+        if not (values.max(initial=0) <= limit and values.min(initial=0) >= -limit):
+            raise Refusal(f"a {release.kind.name} contribution is outside its agreed range")
+        # The grid is a power of two, which keeps counts whole. It is about half the noise, since
+        # the low bits of a noisy float can give away the value that the noise was added to.
+        total_bits = math.ceil(math.log2(limit * len(self.plan.sites))) + 1
+        grid = 2.0 ** max(total_bits - 63, math.floor(math.log2(noise / 2)) if noise else -1000)
+        integers = np.rint(values * (1 / grid) if noise else values.astype(float) / grid)
+        if release.kind is Kind.ATOMS and self.plan.gossip:
+            return (yield from self._gossip(release, integers * grid))
+
+        narrow = 2.0**total_bits <= grid * 2**31
+        total: np.ndarray = np.empty(len(values), np.float32 if narrow else np.float64)
+        # A long sum first tries 16 bits a value, which usually hold all that the noise leaves.
+        short = release.kind is Kind.ATOMS and noise and len(values) > _LONG
+        for lanes in [4] * bool(short and grid not in self._outgrown) + [2 if narrow else 1]:
+            words = yield from self._add_masked(release.kind, fixed_point.pack(integers, lanes))
+            if fixed_point.unpack(words, lanes, total):
+                total *= grid
                 return total
-            self._outgrown.add(noise)
-        # The sum cannot wrap, since each site is within limit. A power of two keeps counts whole.
-        bits_above_point = math.ceil(math.log2(limit * len(self.plan.sites))) + 1
-        narrow = 2.0 ** (bits_above_point - 31) <= noise / 4
-        word, real, bits = (np.int32, np.float32, 31) if narrow else (np.int64, np.float64, 63)
-        scale = 2.0 ** (bits - bits_above_point)
-        words = np.zeros(len(values) + 1, word)
-        np.rint(values * scale, out=words[:-1], casting="unsafe")
-        total = yield from self._add_words(kind, words)
-        return np.multiply(total, 1 / scale, dtype=real, casting="unsafe")
+            self._outgrown.add(grid)
+        raise Refusal(_MASKS_DIFFER)
 
-    def _add_short(
-        self, kind: Kind, values: np.ndarray, noise: float
-    ) -> Exchanges[np.ndarray | None]:
-        """In 16 bits, which usually hold all that the noise leaves; None if they did not."""
-        step = 2.0 ** math.floor(math.log2(noise / 2))
-        words, scaled = np.zeros(len(values) + 1, np.int16), values * np.float32(1 / step)
-        if max(scaled.max(), -scaled.min()) < (2**15 - 1) // len(self.plan.sites):
-            np.rint(scaled, out=words[:-1], casting="unsafe")
-        else:  # Zeros would give away the sum of the other sites.
-            SecretStream(secrets.token_bytes(32)).fill(words)[-1] = 1
-        total = yield from self._add_masked(kind, words)
-        return None if total[-1] else total[:-1] * np.float32(step)
-
-    def _add_words(self, kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
-        """The last word is zero at every site, and in the sum unless the masks disagree."""
-        total = yield from self._add_masked(kind, words)
+    def _add_words(self, kind: Kind, values: np.ndarray) -> Exchanges[np.ndarray]:
+        """Modulo 2⁶⁴. A last word is zero at every site, and so in the sum if the masks cancel."""
+        total = yield from self._add_masked(kind, np.append(values.astype(np.uint64), np.uint64(0)))
         if total[-1] != 0:
             raise Refusal(_MASKS_DIFFER)
         return total[:-1]

@@ -1,5 +1,7 @@
 """Counting the federation's rows, which sizes everything after."""
 
+import math
+
 import numpy as np
 
 from dksvd.data.encoding import MISSING, UNKNOWN
@@ -7,21 +9,38 @@ from dksvd.data.table import value_key
 from dksvd.errors import Refusal
 from dksvd.job import Job
 from dksvd.privacy.releases import LEAST_ROWS, Kind, Release
+from dksvd.training.groups import Groups
 from dksvd.training.site import Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import Census, State
 
 _MOST_TEST, _MOST_VALIDATION = 2000, 1200
+_GROUP_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32])
+_SIZES_SHARE = 0.4
+_COPY_WEIGHT = 0.5  # in the sum of counts, so that it adds little to the bound
 
 
 def count_rows(site: Site, state: State) -> Summing[State]:
-    job, classes = site.job, state.encoding.classes
-    own = np.bincount(site.labels(state) - UNKNOWN, minlength=max(1, len(classes)) - UNKNOWN)
-    total = yield Release(Kind.CLASS_COUNTS, own.astype(float), bound=1, blur=1)
-    counts = np.maximum(np.rint(total.values), 0)
+    job, classes, source = site.job, state.encoding.classes, site.source(state.encoding)
+    slots, share = 1, 1.0
+    if site.groups and job.protected:
+        slots, share = (yield from _group_slots(site.groups)), 1 - _SIZES_SHARE
+        state = state.noting(
+            f"Each {job.group!r} gives at most one row to each sum, so it is protected as a whole. "
+            "Counts and test figures are of the rows that were drawn."
+        )
+    cells = max(1, len(classes)) - UNKNOWN
+    own = np.bincount(source.labels[source.in_sum(slots, 0)] - UNKNOWN, minlength=cells)
+    values, bound = np.append(own, _COPY_WEIGHT * source.copies), math.hypot(1, _COPY_WEIGHT)
+    total = yield Release(Kind.CLASS_COUNTS, values, bound, blur=1, share=share)
+    counts = np.maximum(np.rint(total.values[:-1]), 0)
     unknown, missing, counts = counts[0], counts[MISSING - UNKNOWN], counts[-UNKNOWN:]
     rows, about = counts.sum(), "About " if total.noise else ""
-    _tell_owner(site, own, counts, classes)
+    # Sites see only the copies that they hold themselves, about one in so many as there are sites.
+    copies = (total.values[-1] - 3 * total.noise) / _COPY_WEIGHT * site.sites
+    _tell_owner(
+        site, np.bincount(source.labels - UNKNOWN, minlength=cells), counts * slots, classes
+    )
     _tell_of_categories(site, state)
 
     if unknown > max(0.25 * rows, 4 * total.noise) and not job.classes:
@@ -30,7 +49,9 @@ def count_rows(site: Site, state: State) -> Summing[State]:
             "named outside their site: check --label, or list the classes with --classes"
         )
     if (counts >= least_class(job, total.noise)).sum() < min(2, len(counts)):
-        raise Refusal("there are too few rows: at least two classes must have enough to learn from")
+        raise Refusal(
+            f"there are too few {site.unit}s: at least two classes must have enough to learn from"
+        )
     _check_weights(job, classes)
 
     if missing > 3 * total.noise:
@@ -42,7 +63,7 @@ def count_rows(site: Site, state: State) -> Summing[State]:
         )
     elif total.noise and classes and not job.classes:
         state = state.noting(
-            f"Classes: {len(classes)}. One with fewer than about {LEAST_ROWS + 2 * total.noise:.0f}"
+            f"Classes: {len(classes)}. One with fewer than about {LEAST_ROWS + 5 * total.noise:.0f}"
             " rows would not be named here, only to its site; --classes keeps it."
         )
     test = min(0.1, _MOST_TEST / rows) if rows >= 100 and classes else 0.0
@@ -54,11 +75,24 @@ def count_rows(site: Site, state: State) -> Summing[State]:
         noise=total.noise,
         test_share=test if job.test_share is None else job.test_share,
         validation_share=validation if job.validation_share is None else job.validation_share,
+        group_slots=slots,
+        many_copies=site.sites > 1 and copies > 0.01 * rows,
     )
     return state.but(census=census)
 
 
 STAGE = Stage("counting", count_rows)
+
+
+def _group_slots(groups: Groups) -> Summing[int]:
+    """Enough slots for 95% of the rows, as long as a sum keeps half the groups or 2,000."""
+    sizes = np.searchsorted(_GROUP_SIZES, groups.sizes[groups.ordinals == 0], "right") - 1
+    own = np.bincount(sizes, minlength=len(_GROUP_SIZES)).astype(float)
+    total = yield Release(Kind.CLASS_COUNTS, own, bound=1, blur=1, share=_SIZES_SHARE)
+    counts = np.where(total.values > 3 * total.noise, total.values, 0)
+    covered = counts @ np.minimum.outer(_GROUP_SIZES, _GROUP_SIZES)
+    affordable = covered / _GROUP_SIZES >= min(counts.sum() / 2, 2000)
+    return int(_GROUP_SIZES[min(np.argmax(covered >= 0.95 * covered[-1]), affordable.sum() - 1)])
 
 
 def least_class(job: Job, noise: float) -> float:
@@ -95,7 +129,9 @@ def _tell_owner(site: Site, own: np.ndarray, counts: np.ndarray, classes: tuple[
 
 def _tell_of_categories(site: Site, state: State) -> None:
     columns = zip(state.encoding.columns.texts, state.encoding.categories, strict=True)
-    for (name, categories), places in zip(columns, site.categories(state), strict=True):
+    for (name, categories), places in zip(
+        columns, site.source(state.encoding).encoded.places, strict=True
+    ):
         if categories and (share := np.mean(places == UNKNOWN)) > 0.1:
             site.tell_owner(
                 f"{share:.0%} of column {name!r} here counts as missing: those values are rare, or "

@@ -1,52 +1,52 @@
 """Agreeing on the names of classes and categories, without showing rare ones or who holds which.
 
-First the sites add up how many rows hold each name, in a hashed table with noise. Then each writes
-the names that proved common into a second table, which is summed and read back.
+A site that holds a name can take its own share out of the sum of names, and see whether another
+site wrote it too. So no site may write a name because of one row. There are two ways to qualify:
+
+- The site's own noisy count of the name passes a threshold, and the name is *selected*.
+- The name is spread thinly: the sites that did not select it hold so many rows of it together that
+  no one of them can account for them. These rows are summed in a noisy count-min sketch. This way
+  is closed under --epsilon.
 """
 
-import hashlib
-import math
-import secrets
 from collections import Counter
-from collections.abc import Iterable
-from statistics import NormalDist
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from dksvd.data.columns import FEW_VALUES, column_texts, label_column, need_column, renamed
+from dksvd.data.columns import column_texts, need_column, renamed
 from dksvd.data.encoding import Encoding
+from dksvd.data.offers import label_column
+from dksvd.data.schema import Variety
 from dksvd.data.table import Texts, is_number, value_key
 from dksvd.errors import Refusal
+from dksvd.features import iblt
+from dksvd.features.iblt import HASHES, Name
 from dksvd.limits import MOST_CLASSES, MOST_FEATURES, MOST_NAME_BYTES
-from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, Sum
+from dksvd.privacy.releases import LEAST_ROWS, Kind, Release, Selected, Selection
 from dksvd.training.site import Site
 from dksvd.training.stage import Stage, Summing
 from dksvd.training.state import State
 
-_TABLES = 4
-_WORDS = 2 + MOST_NAME_BYTES // 4  # a one, the column, and the name at four bytes a word
-_OWN_CATEGORIES, _MANY_VISITS = 5, 30
-_LABEL = 0  # the label is column 0; text columns follow
-
-Name = tuple[int, str]  # column and spelling
+_LABEL = 0  # the label is column 0, and the text columns follow
+_SELECTED, _THIN = b"selected", b"thin"  # the two kinds of entry in the sketch
+_VOTE = 20  # what selecting a name adds to the sketch, well above the noise
+_MANY_VISITS = 30  # a value with this many rows is unlikely to be one patient
 
 
 def agree_on_names(site: Site, state: State) -> Summing[State]:
     job, table, agreed = site.job, site.table, state.encoding.columns
-    columns = {
-        number: column_texts(table, need_column(table, name, "the job"))
-        for number, name in enumerate(agreed.texts, 1)
-    }
-    label = label_column(table, job)
+    columns = {n: need_column(table, name, "the job") for n, name in enumerate(agreed.texts, 1)}
+    label = label_column(site.schema, job)
     if label is not None and not job.classes:
-        columns[_LABEL] = renamed(column_texts(table, label), job.label_map)
+        columns[_LABEL] = label
     names = (yield from _common_names(site, columns)) if columns else []
 
     classes = _distinct(job.classes) or _ordered(name for at, name in names if at == _LABEL)
     if label is not None and not 2 <= len(classes) <= MOST_CLASSES:
         raise Refusal(
-            f"found {len(classes)} class(es) with enough rows in the label column, but 2 to "
-            f"{MOST_CLASSES:,} are needed: check --label, or list the classes with --classes"
+            f"found {len(classes)} class(es) with enough {site.unit}s in the label column, but 2 "
+            f"to {MOST_CLASSES:,} are needed: check --label, or list the classes with --classes"
         )
     categories = [_ordered(name for at, name in names if at == n) for n in columns if n != _LABEL]
     encoding = Encoding(
@@ -67,120 +67,66 @@ def agree_on_names(site: Site, state: State) -> Summing[State]:
 STAGE = Stage("names", agree_on_names, sums=2)
 
 
-def _common_names(site: Site, columns: dict[int, Texts]) -> Summing[list[Name]]:
+def _common_names(site: Site, columns: dict[int, str]) -> Summing[list[Name]]:
     job, width = site.job, 2048 * (len(columns) + 7)
-    held = {column: _tally(texts) for column, texts in columns.items()}
-    if job.epsilon and len(held.get(_LABEL, ())) > FEW_VALUES:
-        raise Refusal(f"with --epsilon, list more than {FEW_VALUES} classes with --classes")
-    counts = np.zeros(_TABLES * width)
-    for column, tally in held.items():
-        for spelling, rows in tally.items():
-            counts[_cells((column, value_key(spelling)), width)] += rows
-    bound = len(columns) * math.sqrt(_TABLES)  # even if all of a row's names share their cells
-    total = yield Release(Kind.NAME_COUNTS, counts, bound, blur=1.2)
-    least = _threshold(site, total, len(columns))
+    held: dict[Name, int] = {}
+    for number, column in columns.items():
+        texts = renamed(column_texts(site.table, column), job.label_map if number == _LABEL else {})
+        held |= {(number, value): rows for value, rows in _tally(texts, site.one_per_group).items()}
+    selected: Selected = yield Selection(held, keys_per_row=len(columns))
+    thin = {} if job.epsilon else {n: rows for n, rows in held.items() if n not in selected.counts}
 
-    common = []
-    for column, tally in held.items():
-        totals = {
-            spelling: total.values[_cells((column, value_key(spelling)), width)].min()
-            for spelling in tally
-        }
-        needed = least if job.protected or column != _LABEL else 0.5
-        # With --epsilon the threshold is far above one person's rows, and must be the only test.
-        personal = job.protected and not job.epsilon and site.sites > 1
-        held_back = _like_people(column, tally, totals) if personal else set()
-        for spelling, count in totals.items():
-            if count >= needed and spelling not in held_back:
-                # How one row spells a name would tell on that row.
-                common.append((column, value_key(spelling) if job.epsilon else spelling))
-    expected = int((total.values[:width] >= (least if job.protected else 0.5)).sum())
-    written = yield Release(Kind.NAMES, _write(common, 2 * expected + 64), 0, blur=0, share=0)
-    return _read(written.values.copy())
+    sketch = np.zeros(HASHES * width)
+    for name in selected.counts:
+        sketch[iblt.cells(name, width, _SELECTED)] += _VOTE
+    for name, rows in thin.items():
+        sketch[iblt.cells(name, width, _THIN)] += rows
+    # The bound holds even if all of a row's names share their cells.
+    bound = 0 if job.epsilon else len(columns) * HASHES**0.5
+    total = yield Release(Kind.NAME_COUNTS, sketch, bound, blur=1.2, share=0)
+
+    def estimate(name: Name, domain: bytes) -> float:
+        return total.values[iblt.cells(name, width, domain)].min()
+
+    def is_shared(name: Name) -> bool:
+        return estimate(name, _SELECTED) > 1.5 * _VOTE or estimate(name, _THIN) > LEAST_ROWS - 0.5
+
+    # A site's unselected rows of a name rarely number more than the threshold and two.
+    enough = LEAST_ROWS - 0.5 + max(0, job.colluders * selected.threshold - 0.5)
+    least = {n: enough if job.protected or n != _LABEL else 0.5 for n in columns}
+    common = [name for name in thin if estimate(name, _THIN) >= least[name[0]]]
+    for number, column in columns.items():
+        own = {name: count for name, count in selected.counts.items() if name[0] == number}
+        personal = _like_people(own, site.schema.variety(column), is_shared) if own else set()
+        common += [name for name in own if name not in personal or site.sites == 1]
+    expected = int((total.values[:width] >= min(_VOTE / 2, *least.values())).sum())
+    table = iblt.write(sorted(common), 2 * expected + 64)
+    return iblt.read((yield Release(Kind.NAMES, table, 0, blur=0, share=0)).values)
 
 
-def _like_people(column: int, own: dict[str, int], totals: dict[str, float]) -> set[str]:
-    """Many values that no other site shares may be patients, however many rows each has."""
-    only_here = {name for name, rows in own.items() if totals[name] - rows < LEAST_ROWS - 0.5}
-    if len(own) > FEW_VALUES:
+def _like_people(
+    own: dict[Name, float], variety: Variety, is_shared: Callable[[Name], bool]
+) -> set[Name]:
+    """Among many values, those that no other site shares may be patients with several visits."""
+    only_here = {name for name in own if not is_shared(name)}
+    if variety > Variety.FEW:
         return only_here
-    if len(only_here) <= max(_OWN_CATEGORIES, len(own) / 2):
+    numbered_classes = all(at == _LABEL and is_number(value_key(value)) for at, value in own)
+    if variety is Variety.HANDFUL or numbered_classes or len(only_here) <= len(own) / 2:
         return set()
-    numbered = column == _LABEL and all(is_number(value_key(name)) for name in own)
-    return set() if numbered else {name for name in only_here if own[name] < _MANY_VISITS}
+    return {name for name in only_here if own[name] < _MANY_VISITS}
 
 
-def _threshold(site: Site, total: Sum, columns: int) -> float:
-    """With --epsilon, a name that one row holds gets through with chance under δ/2.
-
-    It must land, in every table, on a cell that noise or common names have filled to within a row
-    of the threshold. So few cells may be that full.
-    """
-    if not site.job.epsilon:
-        return LEAST_ROWS - 0.5
-    chance = (site.job.delta / 2 / columns) ** (1 / _TABLES)
-    least = LEAST_ROWS + total.noise * NormalDist().inv_cdf(1 - chance / 4)
-    if (total.values >= least - 1).mean() > chance:
-        raise Refusal("there are too many categories for this --delta: --ignore some text columns")
-    return least
-
-
-def _tally(texts: Texts) -> dict[str, int]:
-    """Rows for each value, under the spelling that most of them use."""
-    counts = np.bincount(texts.codes[texts.codes >= 0])
-    spellings: dict[str, str] = {}
+def _tally(texts: Texts, rows: np.ndarray | slice) -> Counter[str]:
+    """The rows of each spelling. Spellings count apart, or a lone row's own could be written."""
+    codes = texts.codes[rows]
+    counts = np.bincount(codes[codes >= 0])
     tally: Counter[str] = Counter()
-    for code in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
+    for code in np.flatnonzero(counts):
         value = " ".join(texts.values[code].replace("\0", " ").split())
-        if len(max(value, value_key(value), key=len).encode()) <= MOST_NAME_BYTES:
-            tally[spellings.setdefault(value_key(value), value)] += int(counts[code])
+        if len(value.encode()) <= MOST_NAME_BYTES:
+            tally[value] += int(counts[code])
     return tally
-
-
-def _cells(name: Name, width: int) -> np.ndarray:
-    """One cell in each of the tables, which lie end to end."""
-    hashed = hashlib.blake2b(f"{name[0]} {name[1]}".encode(), digest_size=4 * _TABLES).digest()
-    return np.frombuffer(hashed, "<u4") % width + np.arange(_TABLES) * width
-
-
-def _words(name: Name) -> np.ndarray:
-    text = np.frombuffer(name[1].encode().ljust(MOST_NAME_BYTES, b"\0"), "<u4")
-    return np.array([1, name[0], *text], np.uint64)
-
-
-def _write(names: list[Name], width: int) -> np.ndarray:
-    """Each name times a secret factor, so the sum does not show how many sites wrote it."""
-    table = np.zeros((_TABLES * width, _WORDS), np.uint64)
-    for name in names:
-        table[_cells(name, width)] += _words(name) * np.uint64(secrets.randbits(64))
-    return table
-
-
-def _read(table: np.ndarray) -> list[Name]:
-    """Find a cell that holds one name alone, take that name out of its cells, and repeat."""
-    names: list[Name] = []
-    width, found = len(table) // _TABLES, -1
-    while found < len(names):
-        found = len(names)
-        for cell in np.flatnonzero(table[:, 0]):
-            if (name := _sole_name(table[cell])) and cell in _cells(name, width):
-                table[_cells(name, width)] -= table[cell].copy()
-                names.append(name)
-    if table.any():
-        raise Refusal("the sites spell their classes and categories in too many ways to merge")
-    return names
-
-
-def _sole_name(cell: np.ndarray) -> Name | None:
-    """A cell is factor × words, modulo 2⁶⁴. Words have 32 bits, so an even factor does no harm."""
-    factor = int(cell[0])
-    if factor % 2**32 == 0:
-        return None
-    twos = (factor & -factor).bit_length() - 1
-    words = ((cell >> np.uint64(twos)) * np.uint64(pow(factor >> twos, -1, 2**64))).astype("<u4")
-    if not np.array_equal(words.astype(np.uint64) * cell[0], cell):
-        return None
-    return int(words[1]), words[2:].tobytes().rstrip(b"\0").decode(errors="replace")
 
 
 def _distinct(names: Iterable[str]) -> tuple[str, ...]:

@@ -4,8 +4,10 @@ A step yields a Release and gets back its Sum over all sites. It has no other wa
 two, dksvd.consensus.summing adds the noise and the masks.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +36,11 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Release:
-    """One site's contribution to one sum."""
+    """One site's contribution to one sum.
+
+    With a bound of zero, the values must follow from noisy answers alone. They are then added
+    as they are, modulo 2⁶⁴.
+    """
 
     kind: Kind
     values: np.ndarray
@@ -48,6 +54,24 @@ class Release:
 class Sum:
     values: np.ndarray  # float32 or float64, shaped like the release
     noise: float  # the standard deviation of the noise in each value
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Asks which of a site's own keys pass a threshold once noise is added. Nothing is sent.
+
+    This is partition selection. It is the only way that a step may learn which keys exist.
+    """
+
+    counts: Mapping[Any, int]  # the rows here that hold each key
+    keys_per_row: int
+    share: float = 1.0  # as in Release
+
+
+@dataclass(frozen=True)
+class Selected:
+    counts: Mapping[Any, float]  # noisy. Without protection nothing is selected.
+    threshold: float
 
 
 def clip_factors(lengths: np.ndarray, bound: float) -> np.ndarray:

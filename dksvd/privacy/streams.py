@@ -16,7 +16,7 @@ class SecretStream:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
 
     def fill(self, out: np.ndarray) -> np.ndarray:
-        target = out.data.cast("B")
+        target = out.reshape(-1).view(np.uint8).data
         for start in range(0, len(target), len(_ZEROS)):
             part = target[start : start + len(_ZEROS)]
             self._cipher.update_into(_ZEROS[: len(part)], part)
@@ -29,14 +29,15 @@ def content_key(secret: bytes, context: str, values: np.ndarray) -> bytes:
     return hmac.digest(secret, context.encode() + content, "sha256")
 
 
-def secret_normals(key: bytes, count: int) -> np.ndarray:
-    """Standard normal float32 values, by Box and Muller. NumPy's generators can be predicted."""
-    words = SecretStream(key).fill(np.empty(count + count % 2, np.uint32))
-    radius, angle = normals = words.astype(np.float32).reshape(2, -1)
+def secret_normals(key: bytes, count: int, real: type[np.floating] = np.float32) -> np.ndarray:
+    """Standard normal values, by Box and Muller. NumPy's own generators can be predicted."""
+    size = np.dtype(real).itemsize
+    words = SecretStream(key).fill(np.empty(count + count % 2, f"u{size}"))
+    radius, angle = normals = words.astype(real).reshape(2, -1)
     radius += 0.5
-    radius *= 2.0**-32
+    radius *= 256.0**-size
     length = np.sqrt(-2 * np.log(radius))
-    angle *= 2 * np.pi * 2.0**-32
+    angle *= 2 * np.pi * 256.0**-size
     np.cos(angle, out=radius)
     np.sin(angle, out=angle)
     normals *= length

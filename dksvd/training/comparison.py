@@ -1,7 +1,8 @@
 """What federating gained: the same job on one site's rows alone, and on all rows pooled."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +25,7 @@ _LEARNING_SETTINGS = {
 
 def _part(site: Site, model: Model, part: Part) -> tuple[np.ndarray, np.ndarray]:
     """The run's own split, encoded, and thinned if it is more than training could use."""
-    rows = site.rows(State(encoding=model.encoding, census=model.census), part)
+    rows = site.all_rows(State(encoding=model.encoding, census=model.census), part)
     rows = rows.sample(2 * batch_limit(model.encoding.width) / max(1, len(rows)), 0)
     return rows.raw(), rows.labels
 
@@ -59,6 +60,7 @@ def _error(site: Site, model: Model) -> tuple[int, int]:
 
 def own_gain(site: Site, model: Model, on_progress: OnProgress | None = None) -> str:
     """For the site's owner alone."""
+    site = replace(site, job=site.job.but(protection="none"))  # so that all of a group counts
     wrong, rows = _error(site, model) if model.encoding.classes else (0, 0)
     if not rows:
         return "This site has no test rows on which to compare the model with one of its own."
@@ -72,10 +74,12 @@ def own_gain(site: Site, model: Model, on_progress: OnProgress | None = None) ->
 
 
 def compare(
-    tables: Iterable[SiteTables], model: Model, on_progress: OnProgress | None = None
+    tables: Mapping[str, SiteTables], model: Model, on_progress: OnProgress | None = None
 ) -> dict[str, float]:
     """Errors on all sites' test rows together; none if there are no such rows."""
-    sites = [Site(model.job, table, test_table) for table, test_table in tables]
+    # These rows are the caller's own, so all of a group's rows count.
+    job = model.job.but(protection="none")
+    sites = [Site(job, *own, name=name) for name, own in tables.items()]
     wrong, rows = np.sum([_error(site, model) for site in sites], axis=0)
     if not rows or not model.encoding.classes:
         return {}

@@ -13,7 +13,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from dksvd.consensus.mixing import Exchange, Exchanges, Result
 from dksvd.consensus.plan import MixingPlan
 from dksvd.consensus.summing import Summer
-from dksvd.data.columns import agree, make_offer
+from dksvd.data.offers import agree, make_offer
+from dksvd.data.schema import Schema
 from dksvd.data.table import Table
 from dksvd.errors import Refusal
 from dksvd.job import Job
@@ -48,7 +49,8 @@ class LocalFederation:
         job, offers = sites[plan.sites[0]].job, {}
         for name, site in sites.items():
             with _speaking_for(site.table.source):
-                offers[name] = make_offer(site.table, job, site.test_table)
+                test_schema = None if site.test_table is None else Schema(site.test_table)
+                offers[name] = make_offer(site.schema, job, test_schema)
         state = first_state(job, agree(offers, job))
         # On the tree masks cancel to the bit, so they are worth their time only to an observer.
         masks = fresh_masks(plan) if job.protected and (observer or plan.gossip) else {}

@@ -1,10 +1,10 @@
 """A site's own rows, as steps see them: split into parts, sampled, and converted on demand.
 
 A row's part and batches follow from a hash of its content, not from its place in a file. So they
-are the same however the rows are divided among sites.
+are the same however the rows are divided among sites, unless many rows are copies of each other.
 """
 
-import hashlib
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,15 +12,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dksvd.data.columns import column_texts, need_column
+from dksvd.data.columns import need_column
 from dksvd.data.encoding import UNKNOWN, EncodedTable, Encoding
-from dksvd.data.table import Table, value_key
+from dksvd.data.schema import Schema
+from dksvd.data.table import Table
 from dksvd.features.embedding import Embedding
 from dksvd.features.patches import PatchFeatures
 from dksvd.job import Job
 from dksvd.sparse.threads import map_blocks
 from dksvd.training.draws import uniform
-from dksvd.training.state import State
+from dksvd.training.groups import Groups, number_copies
+from dksvd.training.state import Census, State
 
 Part = Literal["train", "validation", "learning", "test"]
 """learning is train and validation together."""
@@ -38,8 +40,8 @@ def batch_limit(width: int) -> int:
 class _Source:
     """One table under one encoding."""
 
-    def __init__(self, table: Table, encoding: Encoding, job: Job) -> None:
-        self.encoded, self.job = EncodedTable(table, encoding), job
+    def __init__(self, table: Table, encoding: Encoding, job: Job, groups: Groups | None) -> None:
+        self.encoded, self.job, self.groups = EncodedTable(table, encoding), job, groups
         self.block = max(64, _BLOCK_VALUES // encoding.width)
         label = encoding.columns.label  # by name: a position may mean another column in a test file
         column = None if label is None else need_column(table, label, "--label")
@@ -48,7 +50,7 @@ class _Source:
         self._patched: tuple[PatchFeatures, np.ndarray] | None = None
 
     @cached_property
-    def keys(self) -> np.ndarray:
+    def _hashed(self) -> tuple[np.ndarray, int]:
         factors = np.random.PCG64(0).random_raw(self.encoded.encoding.width + 2) | np.uint64(1)
 
         def hashed(part: slice) -> np.ndarray:
@@ -60,30 +62,32 @@ class _Source:
         keys = np.concatenate([np.zeros(0, np.uint64), *parts])
         keys += self.labels.astype(np.uint64) * factors[0]
         # Copies of a row are numbered, or a table of few distinct rows would lose some whole.
-        # Within their group, or removing one would move others into or out of a batch.
-        keys += self.groups
-        if np.diff(np.sort(keys)).all():  # no copies, so the stable sort can be spared
-            return keys
-        order = np.argsort(keys, kind="stable")
-        copy = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-        keys[order] += copy.astype(np.uint64) * factors[1]
-        return keys
+        # They are numbered within their group, so that removing a group moves no other row.
+        keys += self.groups.hashes if self.groups else 0
+        copies = number_copies(keys)
+        keys += copies.astype(np.uint64) * factors[1]
+        ungrouped = copies[self.groups.hashes == 0] if self.groups else copies
+        return keys, int(np.count_nonzero(ungrouped))
 
-    @cached_property
-    def groups(self) -> np.ndarray:
-        """A hash of each row's group, or zero if it has none."""
-        table = self.encoded.table
-        if self.job.group is None:
-            return np.zeros(len(table), np.uint64)
-        groups = column_texts(table, need_column(table, self.job.group, "--group"))
-        names = [value_key(value).encode() for value in groups.values]
-        hashes = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
-        return np.frombuffer(hashes + bytes(8), np.uint64)[groups.codes]
+    @property
+    def copies(self) -> int:
+        """Rows outside any group that repeat an earlier row."""
+        return self._hashed[1]
 
-    @cached_property
-    def draws(self) -> np.ndarray:
-        """What decides each row's part; the rows of a group share it."""
-        return uniform(np.where(self.groups == 0, self.keys, self.groups), self.job.seed)
+    def keys(self, salt: int) -> np.ndarray:
+        return self._hashed[0] + np.uint64(salt) if salt else self._hashed[0]
+
+    def group_keys(self, salt: int) -> np.ndarray:
+        """What decides each row's part. The rows of a group share it, at every site."""
+        if self.groups is None:
+            return self.keys(salt)
+        return np.where(self.groups.hashes == 0, self.keys(salt), self.groups.hashes)
+
+    def in_sum(self, slots: int, step: int) -> np.ndarray:
+        """Whether each row may count in a sum of this step."""
+        if self.groups is None or not self.job.protected:
+            return np.ones(len(self.labels), bool)
+        return self.groups.draw(self.group_keys(0), slots, self.job.seed, 2, step)
 
     def features(self, index: np.ndarray, patches: PatchFeatures | None) -> np.ndarray:
         return self.encoded.matrix(index) if patches is None else self.patched(patches)[index]
@@ -101,8 +105,10 @@ class _Source:
 class Rows:
     """Some of a site's labelled rows. The arrays that it returns must not be changed."""
 
-    def __init__(self, source: _Source, index: np.ndarray, patches: PatchFeatures | None) -> None:
-        self._source, self._index, self.patches = source, index, patches
+    def __init__(
+        self, source: _Source, index: np.ndarray, patches: PatchFeatures | None, salt: int
+    ) -> None:
+        self._source, self._index, self.patches, self._salt = source, index, patches, salt
         self.labels: np.ndarray = source.labels[index]
         self._embedded: tuple[Embedding, np.ndarray] | None = None
         self._within: tuple[Rows, np.ndarray | slice] | None = None
@@ -111,7 +117,7 @@ class Rows:
         return len(self._index)
 
     def take(self, chosen: np.ndarray | slice) -> "Rows":
-        rows = Rows(self._source, self._index[chosen], self.patches)
+        rows = Rows(self._source, self._index[chosen], self.patches, self._salt)
         rows._within = self, chosen
         return rows
 
@@ -127,7 +133,10 @@ class Rows:
 
     @cached_property
     def _keys(self) -> np.ndarray:
-        return self._source.keys[self._index]
+        return self._source.keys(self._salt)[self._index]
+
+    def one_per_group(self, slots: int, step: int) -> "Rows":
+        return self.take(np.flatnonzero(self._source.in_sum(slots, step)[self._index]))
 
     def blocks(self, size: int = 8192) -> Iterator["Rows"]:
         for start in range(0, len(self), size):
@@ -167,8 +176,9 @@ class Site:
     table: Table
     test_table: Table | None = None  # evaluated on in place of a share of table
     sites: int = 1
+    name: str = ""
     tell_owner: Callable[[str], None] = lambda notice: None  # stays at the site
-    _kept: dict[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
+    _kept: dict[str, tuple[Any, Any]] = field(default_factory=dict, init=False, repr=False)
 
     def keep(self, name: str, basis: object, make: Callable[[], Any]) -> Any:
         """make(), reused for as long as the same basis object is given."""
@@ -176,37 +186,66 @@ class Site:
             self._kept[name] = basis, make()
         return self._kept[name][1]
 
-    def _source(self, encoding: Encoding) -> _Source:
-        return self.keep("source", encoding, lambda: _Source(self.table, encoding, self.job))
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema(self.table)
 
-    def labels(self, state: State) -> np.ndarray:
-        """Every row's class, or MISSING or UNKNOWN."""
-        return self._source(state.encoding).labels
+    @cached_property
+    def groups(self) -> Groups | None:
+        return None if self.job.group is None else Groups(self.table, self.job.group)
 
-    def _test_source(self, encoding: Encoding) -> _Source | None:
-        table = self.test_table
-        return (
-            None
-            if table is None
-            else self.keep("own test", encoding, lambda: _Source(table, encoding, self.job))
+    @property
+    def unit(self) -> str:
+        """What counts once in a sum."""
+        return "group" if self.job.group is not None and self.job.protected else "row"
+
+    @cached_property
+    def one_per_group(self) -> np.ndarray | slice:
+        """The rows of the table that may count in a sum before there is an encoding."""
+        if self.groups is None or not self.job.protected:
+            return slice(None)
+        return self.groups.draw(self.groups.hashes, 1, self.job.seed)
+
+    def source(self, encoding: Encoding) -> _Source:
+        return self.keep(
+            "source", encoding, lambda: _Source(self.table, encoding, self.job, self.groups)
         )
 
-    def unknown_test_rows(self, state: State) -> int:
-        source = self._test_source(state.encoding)
-        return int((source.labels == UNKNOWN).sum()) if source else 0
+    def _test_source(self, encoding: Encoding) -> _Source | None:
+        def make() -> _Source | None:
+            if (table := self.test_table) is None:
+                return None
+            groups = Groups(table, self.job.group or "") if self.unit == "group" else None
+            return _Source(table, encoding, self.job, groups)
 
-    def categories(self, state: State) -> list[np.ndarray]:
-        """For each text column, every row's category, or MISSING or UNKNOWN."""
-        return self._source(state.encoding).encoded.places
+        return self.keep("own test", encoding, make)
+
+    def unknown_test_rows(self, state: State) -> int:
+        """Those that count in a sum."""
+        assert state.census is not None
+        if (source := self._test_source(state.encoding)) is None:
+            return 0
+        return int((source.labels[source.in_sum(state.census.group_slots, 0)] == UNKNOWN).sum())
 
     def rows(self, state: State, part: Part) -> Rows:
-        return self.keep(part, state.patches or state.census, lambda: self._split(state, part))
+        """The rows that may count in this step's sums. Held-out rows are the same at each step."""
+        assert state.census is not None
+        rows, step = self.all_rows(state, part), state.step * (part in ("train", "learning"))
+        return rows.one_per_group(state.census.group_slots, step) if self.unit == "group" else rows
 
-    def _split(self, state: State, part: Part) -> Rows:
-        census, source = state.census, self._source(state.encoding)
+    def all_rows(self, state: State, part: Part) -> Rows:
+        """For what stays at the site, since a group may have many of these."""
+        census = state.census
         assert census is not None
+        return self.keep(part, state.patches or census, lambda: self._split(state, census, part))
+
+    def _split(self, state: State, census: Census, part: Part) -> Rows:
+        # Sites number their copies of a row alike. Unless each adds a salt of its own, the first
+        # copy at every site would fall in the same part, and the test rows would be few kinds.
+        salt = zlib.crc32(self.name.encode()) if census.many_copies else 0
+        source = self.source(state.encoding)
         if part == "test" and (own := self._test_source(state.encoding)):
-            return Rows(own, np.flatnonzero(own.labels >= 0), state.patches)
+            return Rows(own, np.flatnonzero(own.labels >= 0), state.patches, salt)
         tested = census.test_share if self.test_table is None else 0.0
         held = tested + census.validation_share
         low, high = {
@@ -216,7 +255,7 @@ class Site:
             "train": (held, 1),
         }[part]
         labelled = np.flatnonzero(source.labels >= 0)
-        draws = source.draws[labelled]
+        draws = uniform(source.group_keys(salt)[labelled], self.job.seed)
         if self.job.group is None:
             draws[census.counts[source.labels[labelled]] < _LEAST_TO_SPARE] = held
-        return Rows(source, labelled[(low <= draws) & (draws < high)], state.patches)
+        return Rows(source, labelled[(low <= draws) & (draws < high)], state.patches, salt)

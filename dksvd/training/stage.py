@@ -8,17 +8,17 @@ step can be run again after a crash.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from dksvd.job import Job
-from dksvd.privacy.releases import Release, Sum
+from dksvd.privacy.releases import Release, Selection
 from dksvd.training.site import Site
 from dksvd.training.state import State
 
 Result = TypeVar("Result")
-Summing: TypeAlias = Generator[Release, Sum, Result]
+Summing: TypeAlias = Generator[Release | Selection, Any, Result]
 
 
 @dataclass(frozen=True)

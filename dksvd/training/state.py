@@ -17,6 +17,8 @@ class Census(Record):
     noise: float
     test_share: float
     validation_share: float
+    group_slots: int = 1  # with --group, a row is in one sum of so many, and counts are as small
+    many_copies: bool = False  # whether many rows are equal, as in a table of few categories
 
     @property
     def learning(self) -> Array:

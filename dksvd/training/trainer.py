@@ -11,7 +11,7 @@ from dksvd.errors import Refusal
 from dksvd.features import census, images, moments, names
 from dksvd.job import Job
 from dksvd.methods import load_method
-from dksvd.privacy.releases import Kind, Release, Sum
+from dksvd.privacy.releases import Kind, Release, Selection, Sum
 from dksvd.training import evaluation
 from dksvd.training.site import Site
 from dksvd.training.stage import Stage, Summing
@@ -101,22 +101,31 @@ class Trainer:
     def _resume(self) -> None:
         assert self._step is not None
         try:
-            self._next = self._step.send(self._sum) if self._sum else next(self._step)
+            request = self._step.send(self._sum)
+            while isinstance(request, Selection):
+                request = self._step.send(self.summer.select(request, *self._spend(request.share)))
+            self._next = request
         except StopIteration as end:
             self._next = end.value
 
     def _add(self, release: Release) -> Exchanges[Sum]:
+        return self.summer.add(release, *self._spend(release.share))
+
+    def _spend(self, share: float) -> tuple[str, float]:
+        """The next request's place in the run, and its share of the run's privacy budget."""
         self._sums += 1
-        self._share += release.share
-        budget = self.stage.budget / self.stage.repeats
-        over = self._share > 1 + 1e-9 or self.state.spent + budget > 1 + 1e-9
-        if self.site.job.epsilon and over:
+        self._share += share
+        if self.site.job.epsilon and max(self._share, self.spent) > 1 + 1e-9:
             raise Refusal(f"the stage '{self.stage.name}' would exceed the privacy budget")
-        place = f"{self.state.step}.{self._sums}"
-        return (yield from self.summer.add(release, place, budget * release.share))
+        return f"{self.state.step}.{self._sums}", share * self.stage.budget / self.stage.repeats
+
+    @property
+    def spent(self) -> float:
+        """The share of the privacy budget that is gone once the present step is done."""
+        return self.state.spent + self.stage.budget / self.stage.repeats
 
     def _advance(self, state: State) -> None:
-        spent = state.spent + self.stage.budget / self.stage.repeats
+        spent = self.spent
         self.state = state.but(step=state.step + 1, iteration=state.iteration + 1, spent=spent)
         self.stages = plan_stages(self.site.job, self.state)
         if self.state.iteration >= self.stage.repeats:

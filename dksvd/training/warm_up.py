@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from dksvd.consensus import fixed_point
 from dksvd.features import patches
 from dksvd.sparse.dictionary import Dictionary
 from dksvd.training.draws import uniform
@@ -19,3 +20,4 @@ def warm_up() -> None:
     dictionary.residuals(rows, codes, np.argwhere(codes.residual))
     uniform(np.zeros(1, np.uint64), 0)
     patches.warm_up()
+    fixed_point.warm_up()

@@ -5,7 +5,7 @@ import grpc
 from dksvd.membership.certificates import tls_name
 from dksvd.membership.folder import Folder
 
-PROTOCOL = 1
+PROTOCOL = 2
 CHUNK_BYTES = 2**20
 CONNECT_SECONDS = 5
 PING_SECONDS, PING_TIMEOUT_SECONDS = 4, 8

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
             with progress_bar(method) as on_progress:
                 model = train(folder, method=method, on_progress=on_progress, tell=say).model
                 assert model is not None
-                errors[method] = compare(sites.values(), model, on_progress)
+                errors[method] = compare(sites, model, on_progress)
     rows = [[_METHODS[m], *(f"{e:.1%}" for e in found.values())] for m, found in errors.items()]
     head = [f"error on {len(test_x)} test digits", "sites alone", "federated", "pooled"]
     closing = "Federated, no row left its site, and what did was masked and blurred."

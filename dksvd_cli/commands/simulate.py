@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
             assert outcome.model is not None
             model = outcome.model
         model.with_missing_codes(common_codes(args), next(iter(sites.values()))[0]).save(args.out)
-        comparison = compare(sites.values(), model, on_progress) if args.compare else None
+        comparison = compare(sites, model, on_progress) if args.compare else None
     if comparison == {}:
         say("There are no test rows to compare on: set --test-share.")
     assert model.run is not None

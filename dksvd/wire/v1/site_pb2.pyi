@@ -207,20 +207,22 @@ class Command(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., advance: _Optional[_Union[Advance, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("protocol", "run", "token", "job_json", "sites", "model_copy")
+    __slots__ = ("protocol", "run", "token", "job_json", "sites", "model_copy", "release")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     JOB_JSON_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     MODEL_COPY_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run: str
     token: bytes
     job_json: str
     sites: _containers.RepeatedScalarFieldContainer[str]
     model_copy: bool
-    def __init__(self, protocol: _Optional[int] = ..., run: _Optional[str] = ..., token: _Optional[bytes] = ..., job_json: _Optional[str] = ..., sites: _Optional[_Iterable[str]] = ..., model_copy: _Optional[bool] = ...) -> None: ...
+    release: str
+    def __init__(self, protocol: _Optional[int] = ..., run: _Optional[str] = ..., token: _Optional[bytes] = ..., job_json: _Optional[str] = ..., sites: _Optional[_Iterable[str]] = ..., model_copy: _Optional[bool] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("columns_json", "plan_json", "nonces", "step", "skip_to")

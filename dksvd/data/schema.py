@@ -1,0 +1,82 @@
+"""All that a site's replies may tell about its rows, outside the noisy sums.
+
+Nothing here takes a job. So no choice of options can make a refusal depend on a particular value.
+"""
+
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from dksvd.data.columns import column_names, column_texts, find_column, numbered_columns
+from dksvd.data.table import Table, value_key
+from dksvd.errors import DksvdError, Refusal
+from dksvd.limits import MOST_CATEGORIES, MOST_CLASSES
+
+HANDFUL, FEW_VALUES = 5, 20
+
+
+class Variety(IntEnum):
+    """Roughly how many distinct values a column has at a site."""
+
+    HANDFUL = 0  # too few to be the names of people
+    FEW = 1  # up to FEW_VALUES
+    CATEGORIES = 2  # more, but few enough to be categories
+    CLASSES = 3  # more again, but few enough to be classes
+    UNIQUE = 4  # names, record numbers or measurements
+
+
+class Schema:
+    """Each column's name, kind and variety. A variety is worked out when it is first needed."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._varieties: dict[str, Variety] = {}
+        self.image_shape, self.numbered = table.image_shape, numbered_columns(table)
+        self.label_slot = table.label  # the name that an array's labels have, or would have
+        self.own_label = table.label if table.label in table.texts else None
+
+    @cached_property
+    def kinds(self) -> dict[str, Literal["number", "text", "mixed", "empty"]]:
+        table = self._table
+        empty = {
+            table.number_names[place]
+            for place in np.flatnonzero(np.isnan(table.numbers[:1]).any(axis=0))
+            if np.isnan(table.numbers[:, place]).all()
+        }
+        return {
+            name: ("mixed" if name in table.faults else "text")
+            if name in table.texts
+            else ("empty" if name in empty else "number")
+            for name in column_names(table)
+        }
+
+    def find(self, wanted: str) -> str | None:
+        return find_column(self._table, wanted)
+
+    def need(self, wanted: str, option: str) -> str:
+        if (found := self.find(wanted)) is None:
+            raise Refusal(f"the data has no column {wanted!r}, which {option} names")
+        return found
+
+    def variety(self, name: str) -> Variety:
+        if name not in self._varieties:
+            texts = column_texts(self._table, name)
+            counts = np.bincount(texts.codes[texts.codes >= 0])
+            # Counting stops well past the largest limit.
+            held, rows = np.flatnonzero(counts)[: 100 * MOST_CLASSES], int(counts.sum())
+            distinct = len({value_key(texts.values[code]) for code in held})
+            limits = (
+                HANDFUL,
+                FEW_VALUES,
+                min(MOST_CATEGORIES, rows / 2),
+                min(MOST_CLASSES, 0.9 * rows),
+            )
+            fitting = (n for n, limit in enumerate(limits) if distinct <= limit)
+            self._varieties[name] = Variety(next(fitting, Variety.UNIQUE))
+        return self._varieties[name]
+
+    def private_cause(self, name: str) -> DksvdError | None:
+        """Why a column is mixed. It quotes a value, so it may only be the cause of a Refusal."""
+        return DksvdError(self._table.faults[name]) if name in self._table.faults else None
