@@ -26,8 +26,6 @@ from site_server.links import Links
 from site_server.logs import Metrics
 from site_server.policy import Policy
 from site_server.run_store import RunStore
-from tests.daemons import Federation, free_address, wait_until
-from tests.relays import Relays
 from tests.samples import QUICK, blobs, site_tables
 
 
