@@ -168,8 +168,11 @@ def test_the_command_fails_only_if_rows_are_found(tmp_path, capsys):
     np.savez(path := tmp_path / "rows.npz", x=x, y=y)
     words = ["audit", str(path), "--sites", "20", "--warmup", "2", "--iterations", "2"]
     assert main(words) == 0
-    assert "No row was found" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "No row was found" in text and "Canary test on 30 rows" in text
     assert main([*words, "--protection", "none", "--json"]) == 3
     report = json.loads(capsys.readouterr().out)
     assert report["rows_found"] == sum(report["found_by_site"].values()) > 0
     assert report["training_rows"] + report["held_out_rows"] == len(x)
+    low, high = report["canaries"]["interval"]
+    assert low <= report["canaries"]["auc"] <= high

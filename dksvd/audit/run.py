@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from dksvd.audit import views
+from dksvd.audit.canaries import Canaries, canary_test
 from dksvd.audit.membership import Membership, losses, threshold_test
 from dksvd.audit.rows import AllRows, choose_held_out, without
 from dksvd.audit.search import RESIDUALS, ROWS, Coded, Search
@@ -31,6 +32,7 @@ class Audit(Record):
     vectors: dict[str, int]  # searched in each view
     verdict: Verdict
     membership: tuple[Membership, ...]
+    canaries: Canaries | None
 
 
 def audit(
@@ -47,12 +49,20 @@ def audit(
             on_progress(progress_of(watch.federation.first))
         watch.step()
     watch.finish()
+
+    def train(planted: Mapping[str, SiteTables], job: Job) -> Model:
+        """A run of its own, so that wrong labels do not touch the other figures."""
+        federation = federate(planted, job)
+        federation.run(on_progress)
+        return make_model(job, federation.first.state)
+
     return Audit(
         training_rows=int((~held).sum()),
         held_out_rows=int(held.sum()),
         vectors=watch.search.vectors,
         verdict=judge(watch.search.best, held),
         membership=_membership(watch.federation, watch.rows(), held),
+        canaries=canary_test(sites, job, watch.rows().labels, train),
     )
 
 

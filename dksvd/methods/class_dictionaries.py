@@ -14,6 +14,7 @@ from dksvd.features.embedding import Embedding, likely_scaling, make_embedding
 from dksvd.job import Job
 from dksvd.limits import MOST_ATOMS, MOST_VALUES
 from dksvd.methods.block_update import USUAL_STRIDE, Batch, block_update, near
+from dksvd.methods.outliers import drops_outliers, fits_own_class
 from dksvd.methods.per_atom import per_atom_update
 from dksvd.privacy.accounting import noise_multiplier
 from dksvd.privacy.releases import Kind, Release
@@ -142,15 +143,19 @@ def iterate(
     rows: float,
     thinning: float,
     stride: float = USUAL_STRIDE,
+    screened: int = 0,
 ) -> Summing[State]:
     """Code each row with its own class's atoms (eq. 13), then update them."""
     assert state.classifier is not None and state.census is not None
     classifier, job = state.classifier, site.job
     rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
     batch = site.rows(state, "train").sample(rates, state.step)
-    embedded = batch.embedded(classifier.embedding)
+    embedded, labels = batch.embedded(classifier.embedding), batch.labels
     sparsity = math.ceil(classifier.sparsity / thinning)
-    codes = classifier.dictionary.code_own(embedded, batch.labels, sparsity)
+    if drops_outliers(job) and state.iteration >= repeats - screened:
+        kept = fits_own_class(classifier, embedded, labels, sparsity)
+        embedded, labels = embedded[kept], labels[kept]
+    codes = classifier.dictionary.code_own(embedded, labels, sparsity)
     size = Batch(rates @ state.census.counts, repeats * rates.max(), stride)
     atoms, loss = yield from SCHEDULES[job.schedule](
         job, classifier.dictionary, embedded, codes, size, shared_random(job, state)
@@ -176,16 +181,19 @@ def ksvd_stage(
     rows: float = math.inf,
     budget: float = 1.0,
     thinning: float = 1,
+    screened: int = 0,
 ) -> Stage:
     """Iterations of per-class K-SVD on state.classifier, each on about so many rows.
 
     thinning divides the sparsity. With few atoms a row, each atom comes to look like its class;
     with many, atoms become strokes that all classes share. But a thinly used atom can settle on one
     outlying row, so protection keeps enough of the sparsity for each atom to have many users.
+
+    The last `screened` iterations leave outliers out, which takes a code under every class.
     """
     if job.protected and state.classifier and state.census:
         rows_an_atom = state.census.training.sum() / len(state.classifier.atoms)
         thinning = np.clip(rows_an_atom * state.classifier.sparsity / _LEAST_USERS, 1, thinning)
     sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
-    step = partial(iterate, repeats=repeats, rows=rows, thinning=thinning)
+    step = partial(iterate, repeats=repeats, rows=rows, thinning=thinning, screened=screened)
     return Stage("K-SVD", step, repeats, budget, sums, lambda state: thinning, shake)

@@ -13,8 +13,10 @@ import numpy as np
 
 from dksvd.classifier import ENERGY_FLOOR, NEVER, Classifier, softmax
 from dksvd.features.embedding import Embedding
+from dksvd.job import Job
 from dksvd.methods.block_update import USAGE_SHARE, Batch, count_usage
 from dksvd.methods.class_dictionaries import class_rates, shake
+from dksvd.methods.outliers import drops_outliers, within_logit_gap
 from dksvd.methods.stopping import Snapshot, look
 from dksvd.privacy.releases import Kind, Release, clip_factors, whole_run
 from dksvd.records import Array, Record
@@ -69,7 +71,7 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     embedded = classifier.embedding.measured(rows.embedded(memory.plain))
     codes = classifier.dictionary.code(embedded, classifier.sparsity)
 
-    weight, wrong = _weigh(codes, rows.labels, rates, course.sharpness)
+    weight, wrong = _weigh(site.job, codes, rows.labels, rates, course.sharpness)
     usage = yield from count_usage(site.job, codes, weight != 0, wrong, len(atoms), batch)
     values = classifier.dictionary.pull(embedded, codes, weight)[usage.supported]
     with_metric = course.learns_metric and usage.supported.any()
@@ -110,7 +112,7 @@ def _stop_if_worse(site: Site, state: State, steps: int) -> Summing[State]:
 
 
 def _weigh(
-    codes: Codes, labels: np.ndarray, rates: np.ndarray, sharpness: float
+    job: Job, codes: Codes, labels: np.ndarray, rates: np.ndarray, sharpness: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weight of each residual, so that no row pulls by more than one; and the wrong rows."""
     energy = codes.residual + np.float32(ENERGY_FLOOR)
@@ -120,6 +122,8 @@ def _weigh(
     logits = favour - np.float32(sharpness) * np.log(energy)
     miss = truth - softmax(logits - np.float32(_MARGIN) * truth)
     weight = np.where(np.abs(miss) > _LEAST_MISS, miss / energy, 0)
+    if drops_outliers(job):
+        weight[~within_logit_gap(logits, labels)] = 0
     squares = np.einsum("rcs,rcs->rc", codes.value, codes.value)
     weight *= clip_factors(np.sqrt((weight**2 * squares * energy).sum(axis=1)), 1)[:, None]
     return weight, logits.argmax(axis=1) != labels

@@ -15,10 +15,14 @@ from dksvd.training.state import State
 
 Memory = None
 
+# Finding outliers makes an iteration several times slower, so only the last ones leave them out.
+# Ten are enough for the atoms to forget them.
+_SCREENED = 10
+
 
 def stages(job: Job, state: State) -> list[Stage]:
     repeats = (job.warmup or 0) + (30 if job.iterations is None else job.iterations)
-    learning = ksvd_stage(job, state, repeats)
+    learning = ksvd_stage(job, state, repeats, screened=_SCREENED if state.encoding.classes else 0)
     if state.encoding.classes:
         # --validation-share 0 asks for the paper's rule alone, whatever the classes' sizes.
         prior = 0.0 if job.validation_share == 0 else 0.5

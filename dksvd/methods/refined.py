@@ -101,7 +101,9 @@ def stages(job: Job, state: State) -> list[Stage]:
     )
     return [
         start_stage(shape),
-        ksvd_stage(job, state, warmup, rows=2 * course.rows, budget=0.3, thinning=4),
+        ksvd_stage(
+            job, state, warmup, rows=2 * course.rows, budget=0.3, thinning=4, screened=warmup
+        ),
         refining,
         ridge_stage(state, "train"),
         calibration_stage(),

@@ -11,6 +11,7 @@ import numpy as np
 
 from dksvd.classifier import Ridge
 from dksvd.methods.class_dictionaries import class_rates, means_batch
+from dksvd.methods.outliers import drops_outliers, fits_own_class
 from dksvd.privacy.releases import Kind, Release, clip_factors
 from dksvd.training.site import Part, Site
 from dksvd.training.stage import Stage, Summing, shared_random
@@ -20,6 +21,9 @@ from dksvd.training.state import State
 _WHOLE_WIDTH, _AXES, _PASSES = 320, 96, 3
 _LONGEST = math.sqrt(0.5)  # of a row's distance from its class mean, in the scatter
 _MEANS_SHARE = 0.3
+# With fewer rows for each feature, even a linear classifier memorises outliers. With more, leaving
+# them out would only bias the means of classes that overlap.
+_SAFE_ROWS_PER_FEATURE = 10
 
 
 def fit_ridge(site: Site, state: State, part: Part) -> Summing[State]:
@@ -27,10 +31,13 @@ def fit_ridge(site: Site, state: State, part: Part) -> Summing[State]:
     classifier, width = state.classifier, state.classifier.embedding.width
     rates = class_rates(state, classifier.sizes, means_batch(site.job, width))
     rows = site.rows(state, part).sample(rates, state.step)
-    embedded = rows.embedded(classifier.embedding)
+    embedded, labels = rows.embedded(classifier.embedding), rows.labels
+    if drops_outliers(site.job) and state.census.training.sum() < _SAFE_ROWS_PER_FEATURE * width:
+        kept = fits_own_class(classifier, embedded, labels, classifier.sparsity)
+        embedded, labels = embedded[kept], labels[kept]
 
-    means, count = yield from _class_means(embedded, rows.labels, classifier.sizes > 0)
-    offsets = embedded - means[rows.labels]
+    means, count = yield from _class_means(embedded, labels, classifier.sizes > 0)
+    offsets = embedded - means[labels]
     offsets *= clip_factors(np.linalg.norm(offsets, axis=1), _LONGEST)[:, None]
     axes, strengths, trace, noise = yield from _scatter(offsets, shared_random(site.job, state))
 

@@ -68,6 +68,13 @@ def _verdict_lines(result: Audit, by_site: Mapping[str, int]) -> list[str]:
         f"(95% interval {test.interval[0]:.3f} to {test.interval[1]:.3f}; 0.5 is a guess)."
         for test in result.membership
     ]
+    if canaries := result.canaries:
+        lines.append(
+            f"Canary test on {canaries.count} rows with wrong labels: AUC {canaries.auc:.3f} "
+            f"(95% interval {canaries.interval[0]:.3f} to {canaries.interval[1]:.3f})."
+        )
+    else:
+        lines.append("There is no canary test: it needs two classes and 100 labelled rows.")
     if verdict.blind:
         lines.append(
             f"The search for {' and '.join(verdict.blind)} proves nothing: with so few features or "
