@@ -5,13 +5,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import dksvd
 
 MODEL = Path(__file__).parent / "stored/1/images.dksvd"
 
 
-def test_a_model_predicts_where_no_cache_can_be_written(tmp_path):
+@pytest.mark.parametrize("environment", [{"HOME": os.devnull}, {}], ids=["unwritable", "no home"])
+def test_a_model_predicts_where_no_cache_can_be_written(tmp_path, environment):
     package = tmp_path / "dksvd"
     shutil.copytree(dksvd.__path__[0], package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file in a folder's place stops root too, whom permissions would not.
@@ -21,9 +23,11 @@ def test_a_model_predicts_where_no_cache_can_be_written(tmp_path):
     x = np.random.default_rng(0).random((3, *model.encoding.columns.image_shape))
     np.save(tmp_path / "x.npy", x)
     script = """if True:
-    import sys, numpy
+    import pwd, sys, numpy
+    pwd.getpwuid = {}.__getitem__  # as for a user id with no account
     from dksvd import load_model
     numpy.save("predicted.npy", load_model(sys.argv[1]).predict_proba(numpy.load("x.npy")))"""
     command = [sys.executable, "-c", script, MODEL]
-    subprocess.run(command, cwd=tmp_path, env={"HOME": os.devnull}, check=True)
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    assert not (tmp_path / "~").exists()
     np.testing.assert_array_equal(np.load(tmp_path / "predicted.npy"), model.predict_proba(x))

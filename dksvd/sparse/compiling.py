@@ -1,10 +1,11 @@
 """How Numba compiles the inner loops."""
 
 from collections.abc import Callable
+from os.path import expanduser
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import config, njit
 
 _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 inlined = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
@@ -13,8 +14,10 @@ inlined = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compiled on first use, and cached on disk for later processes."""
+    # For a user without a home, Numba would make and trust a folder "~" in the working directory.
+    cache = bool(config.CACHE_DIR) or expanduser("~") != "~"  # noqa: PTH111 (Path's raises)
     try:
-        return njit(cache=True, **_OPTIONS)(function)
+        return njit(cache=cache, **_OPTIONS)(function)
     except RuntimeError:  # Numba found no writable folder, so each process compiles for itself.
         return njit(**_OPTIONS)(function)
 
