@@ -68,6 +68,9 @@ class Federation:
         for site in tables:
             self.set_policy(site, **policy)
 
+    def member(self, site):
+        return Folder(self.coordinator).roster().members[site]
+
     def set_policy(self, site, **policy):
         write_atomically(self.root / site / POLICY, to_toml(Policy(**policy)))
 

@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_digits, make_blobs
+from sklearn.datasets import load_digits
 
 from benchmarks import datasets
 from benchmarks.daemons import COMMAND, Federation, ProcessFederation, deal, dksvd
-from benchmarks.faults import run_with_faults
+from benchmarks.faults import fault_table
 from benchmarks.measuring import (
     PAPER_JOB,
     Rows,
@@ -120,18 +120,4 @@ def latency(setup: Setup) -> Rows:
 
 
 def faults(_: Setup) -> Rows:
-    tables = deal(*make_blobs(4000, 40, centers=5, random_state=0), 4)
-    settings = {"method": "dksvd", "atoms": 100, "iterations": 300, "protection": "none"}
-    expected = run_in_process(federate(tables, make_job(**settings))).fingerprint
-    yield "faults", "jobs", "finished with the undisturbed bits", "recoveries"
-    with (
-        tempfile.TemporaryDirectory() as name,
-        ProcessFederation(Path(name), tables, least_protection="none") as sites,
-    ):
-        outcomes, struck = run_with_faults(sites, settings, 55, seed=0, longest=16)
-    yield (
-        ", ".join(f"{count} × {kind}" for kind, count in sorted(struck.items())),
-        len(outcomes),
-        sum(outcome.model.fingerprint == expected for outcome in outcomes),
-        sum(outcome.run.recoveries for outcome in outcomes),
-    )
+    return fault_table(count=300, seed=0)

@@ -3,14 +3,16 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 
 import grpc
 
 from dksvd.errors import DksvdError
 from dksvd.membership.folder import Folder
+from dksvd.membership.roster import Member
 from dksvd.wire.channels import PING_TIMEOUT_SECONDS, dial
-from dksvd.wire.diagnosis import Diagnosis, diagnose
+from dksvd.wire.diagnosis import Diagnosis, diagnose, site_verdict
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
 
@@ -30,34 +32,46 @@ class Absence(DksvdError):
 
 
 class _Call:
-    def __init__(self, folder: Folder, site: str, address: str, events: "Events") -> None:
-        self.site = site
+    """Dials in a thread of its own, so that a site that does not answer delays no other."""
+
+    def __init__(self, folder: Folder, site: Member, events: "Events") -> None:
+        self.site = site.name
         self.commands: SimpleQueue[pb.Command | None] = SimpleQueue()
         self.model_chunks: list[bytes] = []
-        self._channel = dial(folder, site, address)
-        self._reports = SiteStub(self._channel).Steer(iter(self.commands.get, None))
-        self._closed = self._answered = False
-        threading.Thread(target=self._read, args=(folder, address, events), daemon=True).start()
+        self._folder, self._member, self._events = folder, site, events
+        self._closed: Future[None] = Future()
+        threading.Thread(target=self._run, daemon=True).start()
 
-    def _read(self, folder: Folder, address: str, events: "Events") -> None:
-        ending = Diagnosis("its call broke", "see its log")
+    def _run(self) -> None:
         try:
-            for report in self._reports:
-                self._answered = True
+            with dial(self._folder, self._member) as channel:
+                ending = self._read(channel)
+        except Diagnosis as diagnosis:
+            ending = diagnosis
+        self._events.put((self, ending))
+        self.commands.put(None)
+
+    def _read(self, channel: grpc.Channel) -> Diagnosis:
+        broken, answered = Diagnosis("its call broke", "see its log"), False
+        if self._closed.done():
+            return broken  # a late Join would displace the call that has replaced this one
+        reports = SiteStub(channel).Steer(iter(self.commands.get, None))
+        self._closed.add_done_callback(lambda _: reports.cancel())
+        try:
+            for report in reports:
+                answered = True
                 if report.HasField("model_chunk"):
                     self.model_chunks.append(report.model_chunk)
                 else:
-                    events.put((self, report))
+                    self._events.put((self, report))
         except grpc.RpcError as error:
-            if not self._closed and not self._answered:
-                ending = diagnose(folder, self.site, address, error)
-        events.put((self, ending))
-        self.commands.put(None)
-        self._channel.close()
+            if answered or self._closed.done():
+                return site_verdict(error) or broken
+            return diagnose(self._folder, self._member, error)
+        return broken
 
     def close(self) -> None:
-        self._closed = True
-        self._reports.cancel()
+        self._closed.cancel()
 
 
 Events = SimpleQueue[tuple[_Call, pb.Report | Diagnosis]]
@@ -72,17 +86,23 @@ class Calls:
     def join(self, join: pb.Join, patience: float) -> dict[str, pb.Joined]:
         """Open a new call to every site, trying absent ones again for so many seconds.
 
+        Each site has that long from its own first failure. One that has taken the call is waited
+        for, since it may have a long computation to end first.
+
         An old call stays open until the site has the new one, which leaves no gap for another
         coordinator to take the site in.
         """
         old = list(self._calls.values())
         self._calls, began = {}, time.monotonic()
-        deadline = began + patience
         due = dict.fromkeys(join.sites, 0.0)
         joined: dict[str, pb.Joined] = {}
         causes: dict[str, str] = {}
+        deadlines: dict[str, float] = {}
+        overdue: set[str] = set()  # those that have failed again since their deadline
         try:
             while len(joined) < len(join.sites):
+                if causes and causes.keys() == overdue:
+                    raise Absence(causes, patience)
                 if ready := [site for site, when in due.items() if when <= time.monotonic()]:
                     due = {site: when for site, when in due.items() if site not in ready}
                     self._open(ready, join)
@@ -92,10 +112,14 @@ class Calls:
                 if isinstance(reply, pb.Report) and reply.HasField("joined"):
                     joined[site] = reply.joined
                     causes.pop(site, None)
+                    overdue.discard(site)
                     continue
                 cause = _passing_cause(site, reply)
                 if site not in causes:
                     self._tell(f"Waiting up to {patience:g} s for {site}: {cause}")
+                    deadlines[site] = time.monotonic() + patience
+                if time.monotonic() >= deadlines[site]:
+                    overdue.add(site)
                 causes[site] = cause
                 joined.pop(site, None)
                 self._calls.pop(site).close()
@@ -106,10 +130,8 @@ class Calls:
                     self.close()
                     self._calls, joined = {}, {}
                     due = dict.fromkeys(join.sites, time.monotonic() + 1)
-                    if time.monotonic() > min(deadline, began + 2 * PING_TIMEOUT_SECONDS):
+                    if time.monotonic() > began + min(patience, 2 * PING_TIMEOUT_SECONDS):
                         raise DksvdError(f"{site}: {cause}")
-                if time.monotonic() > deadline:
-                    raise Absence(causes, patience)
         finally:
             for call in old:
                 call.close()
@@ -120,7 +142,7 @@ class Calls:
         for site in sites:
             if site not in members:
                 raise DksvdError(f"the run's site {site} is no longer in roster.toml")
-            self._calls[site] = _Call(self._folder, site, members[site].address, self._events)
+            self._calls[site] = _Call(self._folder, members[site], self._events)
             self._calls[site].commands.put(pb.Command(join=join))
 
     def ask(self, commands: Mapping[str, pb.Command]) -> dict[str, pb.Report]:

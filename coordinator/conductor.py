@@ -94,9 +94,7 @@ class Conductor:
                 return self._calls.join(join_command(self.journal, self._token), self.patience)
             except Absence as absence:
                 journal = self.journal
-                if not (
-                    journal.job.allow_dropouts and journal.step and {*journal.sites} - absence.sites
-                ):
+                if not (journal.job.allow_dropouts and {*journal.sites} - absence.sites):
                     raise
                 self._tell(f"Going on without {', '.join(sorted(absence.sites))}.")
                 gone = dict.fromkeys(absence.sites, journal.step)
@@ -123,8 +121,9 @@ class Conductor:
             if self.journal.step and not reply.states:
                 raise DksvdError(f"{site} no longer has this run: start a new one")
         offers = {site: offer_from_wire(reply.offer) for site, reply in joined.items()}
-        # A column to be ignored may have left with its site.
-        job = self.journal.job.but(ignore=()) if self.journal.record.dropped else self.journal.job
+        job, new = self.journal.job, not any(reply.states for reply in joined.values())
+        if self.journal.record.dropped and not new:
+            job = job.but(ignore=())  # a column to be ignored may have left with its site
         columns, plan = agree(offers, job), self._plan()
         self._safe_step = max(set.intersection(*({0, *j.checkpoints} for j in joined.values())))
         start = pb.Start(
@@ -134,6 +133,9 @@ class Conductor:
             step=max(set.intersection(*({0, *reply.states} for reply in joined.values()))),
             skip_to=max(reply.skip_to for reply in joined.values()),
         )
+        if new:
+            # Start uses up approvals and budget, so a full disk here must show before it.
+            self.journal.save(self.folder.path)
         reports = self._calls.ask(to_all(joined, pb.Command(start=start)))
         cuts = {
             (min(site, peer), max(site, peer))

@@ -1,26 +1,46 @@
 """run.json: all that the coordinator needs to resume. The models' states are at the sites."""
 
+import itertools
 import secrets
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from dksvd.errors import DksvdError
 from dksvd.job import Job
 from dksvd.records import Record, explain
 from dksvd.run_record import RunRecord
 from dksvd.storage import write_atomically
+from dksvd.version import RELEASE
 from dksvd.wire.v1 import site_pb2 as pb
 
 _FILE = "run.json"
 
 
+class _Origin(BaseModel):
+    """What any release can read of another's run.json."""
+
+    version: int
+    release: str = Field("0.1.0", pattern=r"^[\w.+-]{1,64}$")  # version 1 did not record it
+
+
+Content = TypeVar("Content", bound=BaseModel)
+
+
+def _read(path: Path, kind: type[Content]) -> Content:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise DksvdError(f"{path} is damaged: {explain(error)}") from None
+
+
 class Journal(Record):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
+    release: str = RELEASE
     run: str
     job: Job
     wants_model: bool
@@ -36,12 +56,34 @@ class Journal(Record):
 
     @staticmethod
     def load(folder: Path) -> "Journal":
-        if not (folder / _FILE).exists():
+        if not (path := folder / _FILE).exists():
             raise DksvdError(f"{folder} has no unfinished run to resume")
+        if (release := _read(path, _Origin).release) != RELEASE:
+            raise DksvdError(
+                f"{path} is a run of release {release}, and this is {RELEASE}: finish it with "
+                f"cloud-dksvd {release} here and at every site, or start a new run"
+            )
+        return _read(path, Journal)
+
+    @staticmethod
+    def set_aside_other_release(folder: Path, tell: Callable[[str], None]) -> None:
+        """Rename a run that only another release can finish, before a new run takes its name."""
         try:
-            return Journal.model_validate_json((folder / _FILE).read_bytes())
-        except ValidationError as error:
-            raise DksvdError(f"{folder / _FILE} is damaged: {explain(error)}") from None
+            release = _read(folder / _FILE, _Origin).release
+        except (FileNotFoundError, DksvdError):
+            return
+        if release != RELEASE:
+            names = (f"run-{release}{f'-{n}' if n > 1 else ''}.json" for n in itertools.count(1))
+            aside = next(folder / name for name in names if not (folder / name).exists())
+            (folder / _FILE).rename(aside)
+            tell(f"The unfinished run of release {release} is now in {aside}.")
+
+    def is_saved(self, folder: Path) -> bool:
+        """Whether --resume would go on with this run."""
+        try:
+            return Journal.load(folder).run == self.run
+        except (OSError, DksvdError):
+            return False
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / _FILE, self.model_dump_json())

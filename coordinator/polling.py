@@ -18,12 +18,17 @@ Reply = TypeVar("Reply")
 def ask_all(
     folder: Folder, addresses: Mapping[str, str], ask: Callable[[SiteStub], Reply]
 ) -> dict[str, Reply | Diagnosis]:
-    def one(site: str) -> Reply | Diagnosis:
-        with dial(folder, site, addresses[site]) as channel:
-            try:
+    members = folder.roster().members
+
+    def one(name: str) -> Reply | Diagnosis:
+        site = members[name].but(address=addresses[name])
+        try:
+            with dial(folder, site) as channel:
                 return ask(SiteStub(channel))
-            except grpc.RpcError as error:
-                return diagnose(folder, site, addresses[site], error)
+        except Diagnosis as diagnosis:
+            return diagnosis
+        except grpc.RpcError as error:
+            return diagnose(folder, site, error)
 
     with ThreadPoolExecutor(64) as pool:
         return dict(zip(addresses, pool.map(one, addresses), strict=True))

@@ -10,6 +10,7 @@ from dksvd.errors import DksvdError
 from dksvd.job import make_job
 from dksvd.membership.folder import Folder
 from dksvd.membership.roster import COORDINATOR
+from dksvd.storage import DiskFull
 from dksvd.training.progress import OnProgress
 
 WAIT_SECONDS = 60.0
@@ -43,13 +44,17 @@ def train(
         else:
             journal = Journal.begin(make_job(**settings), tuple(own.roster().members), model_copy)
         conductor = Conductor(own, journal, wait, on_progress, tell)
+        Journal.set_aside_other_release(own.path, tell)
         try:
             outcome = conductor.run()
+            if out and outcome.model:
+                outcome.model.save(out)
         except DksvdError as error:
             if conductor.journal.step > 2:  # earlier, the cause is in the job or the data
                 raise DksvdError(f"{error}{RESUMABLE}") from None
             raise
-        if out and outcome.model:
-            outcome.model.save(out)
+        except DiskFull as error:
+            kept = RESUMABLE if journal.is_saved(own.path) else ""
+            raise DksvdError(f"{error.filename}: {error.strerror}{kept}") from error
         Journal.remove(own.path)
         return outcome

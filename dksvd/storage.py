@@ -1,10 +1,13 @@
 """Versioned records in files: safetensors for the arrays, with JSON and a checksum beside them."""
 
+import errno
+import fcntl
 import hashlib
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -16,29 +19,81 @@ from safetensors import SafetensorError
 from dksvd.errors import DksvdError
 from dksvd.records import Record, explain
 
+_PART_FILES = ".*." + 8 * "[0-9a-f]" + ".part"
+_accesses: dict[object, tuple[Path, float]] = {}  # those under way, and when each began
+
+
+class DiskFull(OSError):
+    """Names the file that could not be written, which the system's own error does not."""
+
+
+@contextmanager
+def disk_access(path: Path) -> Iterator[None]:
+    """Marks a block that only reads or writes path, so that a hang is not taken for computing."""
+    key = object()
+    _accesses[key] = Path(path).absolute(), time.monotonic()
+    try:
+        yield
+    finally:
+        del _accesses[key]
+
+
+def stalled_file(folder: Path, seconds: float) -> Path | None:
+    """A file in the folder that some thread has been waiting on for that long."""
+    for path, began in _accesses.copy().values():
+        if time.monotonic() > began + seconds and path.is_relative_to(folder.absolute()):
+            return path
+    return None
+
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """A temporary file that becomes path, whole and on disk, or else leaves path as it was."""
     path = Path(path).resolve()
-    temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.part")
+    _remove_abandoned_parts(path.parent)
     try:
-        temporary.touch(mode, exist_ok=False)
+        with _locked_part(path, mode) as (temporary, handle):
+            yield temporary
+            os.fsync(handle)
+            temporary.replace(path)
+        sync_folder(path.parent)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    sync_folder(path.parent)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            hint = f"{os.strerror(error.errno)}; free some space on its disk"
+            raise DiskFull(error.errno, hint, str(path)) from None
+        raise
+
+
+@contextmanager
+def _locked_part(path: Path, mode: int) -> Iterator[tuple[Path, int]]:
+    """A new file beside path. Its lock dies with this process, which shows it to be abandoned."""
+    while True:
+        temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.part")
+        try:
+            handle = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        try:
+            with suppress(OSError):  # on a file system without locks, nobody removes it either
+                fcntl.flock(handle, fcntl.LOCK_EX)
+            if temporary.exists():  # another writer may have removed it before it was locked
+                yield temporary, handle
+                return
+        finally:
+            os.close(handle)
+            temporary.unlink(missing_ok=True)
+
+
+def _remove_abandoned_parts(folder: Path) -> None:
+    for part in folder.glob(_PART_FILES):
+        with suppress(OSError), part.open("rb+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            part.unlink()
 
 
 def sync_folder(folder: Path) -> None:
     """Make a new name in a folder outlast a power cut."""
-    if os.name == "posix":
+    with disk_access(folder):
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
@@ -46,8 +101,13 @@ def sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
+def read_bytes(path: Path) -> bytes:
+    with disk_access(path):
+        return path.read_bytes()
+
+
 def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
-    with replacing(path, mode) as temporary:
+    with disk_access(path), replacing(path, mode) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
@@ -112,4 +172,4 @@ class Stored(Record):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        return cls.from_bytes(Path(path).read_bytes(), str(path))
+        return cls.from_bytes(read_bytes(Path(path)), str(path))

@@ -1,6 +1,7 @@
 """Starting and stopping the server."""
 
 import logging
+import os
 import signal
 import socket
 import threading
@@ -24,6 +25,8 @@ from site_server.service import SiteService
 
 # Threads start only when needed. Calls are capped below them, so that health never has to queue.
 _THREADS = 2 * MOST_SITES + 64
+# A stop waits this long for the phase in hand. Files are replaced whole, so none is then damaged.
+_STOP_SECONDS = 20
 
 
 def default_listen(folder: Folder) -> str:
@@ -60,7 +63,7 @@ class Daemon:
         self._server.start()
 
     def stop(self) -> None:
-        """Returns once the phase in hand has ended, so no file is left half written."""
+        """Returns once the phase in hand has ended, or has proved to be stuck on the disk."""
         self._health.enter_graceful_shutdown()
         self._server.stop(None).wait()
         self._service.stop()
@@ -88,5 +91,8 @@ def serve(host: Host, listen: str, on_ready: Callable[[int], None] = lambda port
             while not stopped.wait(0.2):
                 pass
         finally:
+            deadline = threading.Timer(_STOP_SECONDS, os._exit, [1])
+            deadline.daemon = True
+            deadline.start()
             daemon.stop()
         log.info("stopped")

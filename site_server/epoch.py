@@ -108,7 +108,7 @@ class Epoch:
             self.run,
             epoch,
             masks,
-            lambda peer: dial(host.folder, peer, members[peer].address),
+            lambda peer: dial(host.folder, members[peer]),
         )
         self._on_links()
         if self.cancelled.is_set():

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from queue import SimpleQueue
 
 import grpc
@@ -14,6 +15,7 @@ from dksvd.consensus.mixing import Exchange
 from dksvd.errors import Refusal
 from dksvd.privacy.masks import Masks
 from dksvd.wire.channels import CHUNK_BYTES, CONNECT_SECONDS
+from dksvd.wire.diagnosis import Diagnosis
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
 
@@ -70,14 +72,13 @@ class Links:
                 if self._changed.wait_for(lambda: self._failure or peer in self._outbox, pause):
                     return
             pause, outbox = _HEAD_START, self._greet(peer, "dial")
-            with self._dial(peer) as channel:
+            # The peer may not be up yet, or not be reachable from this end.
+            with suppress(Diagnosis, grpc.RpcError), self._dial(peer) as channel:
                 call = SiteStub(channel).Link(iter(outbox.get, None))
                 self._on_close(call.cancel)
                 try:
                     if self._is_greeting(next(call, None), peer, "answer"):
                         self._read(peer, call, outbox)
-                except grpc.RpcError:
-                    pass  # not up yet, or not reachable from this end
                 finally:
                     outbox.put(None)
 

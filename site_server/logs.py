@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dksvd.errors import DksvdError
 from dksvd.membership.roster import split_address
+from dksvd.storage import disk_access
 
 log = logging.getLogger("dksvd.site")
 """For the owner alone. Unlike the audit log, it may quote the site's data."""
@@ -34,9 +35,10 @@ class AuditLog:
 
     def record(self, event: str, **fields: object) -> None:
         """Raises if it cannot write, so that a site never works unrecorded."""
-        log.info(event, extra={"fields": fields})
-        with self._lock, self._path.open("a") as file:
-            file.write(_line({"event": event, **fields}) + "\n")
+        with disk_access(self._path):
+            log.info(event, extra={"fields": fields})
+            with self._lock, self._path.open("a") as file:
+                file.write(_line({"event": event, **fields}) + "\n")
 
 
 class Metrics:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -13,17 +13,20 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from dksvd.errors import DksvdError, Refusal
 from dksvd.membership.certificates import SITE, Identity
+from dksvd.membership.folder import ROSTER
 from dksvd.membership.roster import COORDINATOR, Member
+from dksvd.storage import disk_access
 from dksvd.training.comparison import own_gain
 from dksvd.training.warm_up import warm_up
 from dksvd.wire.channels import CONNECT_SECONDS, dial
-from dksvd.wire.diagnosis import diagnose
+from dksvd.wire.diagnosis import Diagnosis, diagnose
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteServicer
 from site_server.epoch import Epoch, joined
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
 from site_server.logs import log
+from site_server.watchdog import POLL_SECONDS, Reply, Stalled, require_responsive, watched
 
 
 class Busy(Exception):
@@ -37,9 +40,29 @@ class SiteService(SiteServicer):
         self._changed = threading.Condition()
         self._stopping = False
         self.comparing = ThreadPoolExecutor(1, "compare")
-        self._end_call: Callable[[], object] = lambda: None
+        # The latest Join, which may be waiting for the epoch before it, and what ends its call.
+        self._claim: tuple[Epoch, Callable[[], object]] | None = None
 
     def Steer(
+        self, commands: Iterator[pb.Command], context: grpc.ServicerContext
+    ) -> Iterator[pb.Report]:
+        return self._watched(context, lambda: self._steer(commands, context))
+
+    def Check(self, join: pb.Join, context: grpc.ServicerContext) -> pb.Checked:
+        return next(self._watched(context, lambda: [self._check(join, context)]))
+
+    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.SiteStatus:
+        return next(self._watched(context, lambda: [self._status(context)]))
+
+    def _watched(
+        self, context: grpc.ServicerContext, work: Callable[[], Iterable[Reply]]
+    ) -> Iterator[Reply]:
+        try:
+            yield from watched(self.host.folder.path, work)
+        except Stalled as stalled:
+            context.abort(grpc.StatusCode.ABORTED, str(stalled))
+
+    def _steer(
         self, commands: Iterator[pb.Command], context: grpc.ServicerContext
     ) -> Iterator[pb.Report]:
         self._caller(context, "Steer", COORDINATOR)
@@ -76,7 +99,7 @@ class SiteService(SiteServicer):
             self._deny(context, peer, "Link", str(refusal))
         yield from iter(outbox.get, None)
 
-    def Check(self, join: pb.Join, context: grpc.ServicerContext) -> pb.Checked:
+    def _check(self, join: pb.Join, context: grpc.ServicerContext) -> pb.Checked:
         self._caller(context, "Check", COORDINATOR)
         unreachable = {}
         try:
@@ -91,7 +114,7 @@ class SiteService(SiteServicer):
             report = self._failure(error)
         return pb.Checked(report=report, unreachable=unreachable)
 
-    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.SiteStatus:
+    def _status(self, context: grpc.ServicerContext) -> pb.SiteStatus:
         self._caller(context, "Status", COORDINATOR, self.host.folder.name)
         try:
             return epoch.status() if (epoch := self._epoch) else pb.SiteStatus()
@@ -99,15 +122,20 @@ class SiteService(SiteServicer):
             context.abort(grpc.StatusCode.INTERNAL, self._failure(error).failure.text)
 
     def stop(self) -> None:
-        self._stopping = True
-        if epoch := self._epoch:
-            epoch.cancel()
+        """Waits for the phase in hand, unless that is stuck on the disk."""
+        with self._changed, suppress(Stalled):
+            self._stopping = True
+            while self._epoch:
+                self._epoch.cancel()
+                require_responsive(self.host.folder.path)
+                self._changed.wait(POLL_SECONDS)
 
     def _caller(self, context: grpc.ServicerContext, call: str, role: str, name: str = "") -> str:
         """Admits the given role or the named site, if the roster pins the certificate's key."""
         try:
             caller = Identity.of(cast(list[bytes], context.auth_context()["x509_pem_cert"])[0])
-            roster = self.host.folder.roster()
+            with disk_access(self.host.folder.path / ROSTER):
+                roster = self.host.folder.roster()
         except Exception:
             log.exception("cannot identify a caller")
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "the site cannot read its roster")
@@ -148,12 +176,14 @@ class SiteService(SiteServicer):
     def _probe(self, peer: Member) -> str:
         if peer.name == self.host.folder.name:
             return ""
-        with dial(self.host.folder, peer.name, peer.address) as channel:
-            try:
+        try:
+            with dial(self.host.folder, peer) as channel:
                 health = health_pb2_grpc.HealthStub(channel)
                 health.Check(health_pb2.HealthCheckRequest(), timeout=CONNECT_SECONDS)
-            except grpc.RpcError as error:
-                return str(diagnose(self.host.folder, peer.name, peer.address, error))
+        except Diagnosis as diagnosis:
+            return str(diagnosis)
+        except grpc.RpcError as error:
+            return str(diagnose(self.host.folder, peer, error))
         return ""
 
     def _links_of(self, frame: pb.Frame) -> Links | None:
@@ -169,13 +199,7 @@ class SiteService(SiteServicer):
         """One epoch at a time. A coordinator may replace its own, but not another's."""
         epoch = Epoch(self.host, token, self._notify)
         context.add_callback(epoch.cancel)
-        with self._changed:
-            while earlier := self._epoch:
-                if earlier.token != token and not earlier.cancelled.is_set():
-                    raise Busy("it is busy with a run of another coordinator process")
-                self._end_call()
-                self._changed.wait()
-            self._epoch, self._end_call = epoch, context.cancel
+        self._await_turn(epoch, context)
         try:
             yield epoch
         finally:
@@ -187,10 +211,34 @@ class SiteService(SiteServicer):
                         self.host.audit.record("denied", caller=peer, call="Link", reason=why)
             self.host.metrics.add("epochs", "finished" if epoch.model else "unfinished")
             with self._changed:
-                self._epoch, self._end_call = None, lambda: None  # it would keep the rows' caches
+                self._epoch = None
+                self._withdraw(epoch)
                 self._changed.notify_all()
-            if epoch.model and self.host.compare_alone:
+            if epoch.model and self.host.compare_alone and not self._stopping:
                 self.comparing.submit(self._compare, epoch)
+
+    def _await_turn(self, epoch: Epoch, context: grpc.ServicerContext) -> None:
+        """Of the Joins that queue behind a long phase, the latest wins and the others leave."""
+        with self._changed:
+            if not context.is_active():
+                raise grpc.RpcError
+            if self._claim:
+                earlier, end_call = self._claim
+                if earlier.token != epoch.token and not earlier.cancelled.is_set():
+                    raise Busy("it is busy with a run of another coordinator process")
+                end_call()
+            self._claim = epoch, context.cancel
+            while self._epoch and context.is_active():
+                self._changed.wait(POLL_SECONDS)
+            if self._stopping or not context.is_active():
+                self._withdraw(epoch)
+                raise grpc.RpcError
+            self._epoch = epoch
+
+    def _withdraw(self, epoch: Epoch) -> None:
+        """A claim that outlived its epoch would keep the rows' caches."""
+        if self._claim and self._claim[0] is epoch:
+            self._claim = None
 
     def _compare(self, epoch: Epoch) -> None:
         """Tell the owner what federating gained. It gives way to the next job, and to a stop."""

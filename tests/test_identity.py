@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from benchmarks.daemons import dksvd, free_address
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
+from coordinator.preflight import check
 from dksvd.consensus.mixing import Exchange
 from dksvd.errors import DksvdError
 from dksvd.job import make_job
@@ -22,6 +23,7 @@ from dksvd.membership import certificates
 from dksvd.membership.folder import Folder, read_key, write_key
 from dksvd.privacy.masks import Masks
 from dksvd.privacy.releases import Kind
+from dksvd.wire import channels
 from dksvd.wire.channels import dial
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
@@ -29,6 +31,7 @@ from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
+from site_server.service import SiteService
 from tests.samples import QUICK, blobs, site_tables
 
 DENIED, UNAVAILABLE = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE
@@ -36,7 +39,7 @@ DENIED, UNAVAILABLE = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAIL
 
 def code_of(federation, folder, call):
     """How s0 answers a call made with a folder's certificate."""
-    with dial(folder, "s0", federation.addresses["s0"]) as channel:
+    with dial(folder, federation.member("s0")) as channel:
         with pytest.raises(grpc.RpcError) as refusal:
             call(SiteStub(channel))
         return refusal.value.code()
@@ -77,6 +80,61 @@ def test_only_the_pinned_coordinator_steers(federation, tmp_path):
     assert [code_of(federation, folder, steer) for folder, _ in callers] == [c for _, c in callers]
     assert sum(entry["event"] == "denied" for entry in federation.audit("s0")) == 3
     assert federation.train(**QUICK).model
+
+
+@pytest.fixture
+def calls_to_impostor(federation, monkeypatch):
+    """At s1's address is a daemon with a new key that the CA signed. Lists the calls it gets."""
+    calls, caller = [], SiteService._caller
+    folder = reissued(federation, "s1", key=certificates.new_key())
+
+    def noting(self, context, call, *rest):
+        if self.host.folder is folder:
+            calls.append(call)
+        return caller(self, context, call, *rest)
+
+    monkeypatch.setattr(SiteService, "_caller", noting)
+    federation.stop("s1")
+    federation.running["s1"] = Daemon(
+        Host(folder, *federation.tables["s1"]), federation.addresses["s1"]
+    )
+    return calls
+
+
+def test_no_call_goes_to_a_key_that_is_not_in_the_roster(federation, calls_to_impostor):
+    cause = "is not the one in roster.toml"
+    with pytest.raises(DksvdError, match=f"s1: the TLS key .* {cause}.*new roster"):
+        federation.train(**QUICK)
+    (finding,), _ = check(Folder(federation.coordinator), make_job(), True)
+    assert finding.where == "s1" and cause in finding.text
+    assert cause in str(federation.statuses()["s1"])
+    assert calls_to_impostor == []
+
+
+def test_the_pin_holds_on_the_connection_that_carries_the_call(
+    federation, calls_to_impostor, monkeypatch
+):
+    """As if the true site had answered the first handshake, and the impostor gRPC's."""
+    genuine = Folder(federation.root / "s1").certificate
+    monkeypatch.setattr(channels, "pinned_certificate", lambda folder, site: genuine)
+    assert "is not the one in roster.toml" in str(federation.statuses()["s1"])
+    assert calls_to_impostor == []
+
+
+def test_a_site_does_not_dial_a_neighbour_whose_key_is_not_in_its_roster(
+    federation, calls_to_impostor
+):
+    key = federation.running["s1"]._service.host.folder.certificate
+    pin = certificates.Identity.of(key).tls_key
+    genuine = Folder(federation.coordinator).roster()
+    edit_roster(federation.coordinator, lambda r: r.including(r.site[1].but(tls_key=pin)))
+    with pytest.MonkeyPatch.context() as patch:  # a coordinator that overlooks the other rosters
+        digest = genuine.digest(federation.addresses)
+        patch.setattr(type(genuine), "digest", lambda roster, sites: digest)
+        patch.setattr("coordinator.conductor._FRUITLESS_EPOCHS", 1)
+        with pytest.raises(DksvdError, match="no link on s0-s1"):
+            federation.train(**QUICK, wait=0)
+    assert calls_to_impostor == ["Steer"]
 
 
 def test_only_a_neighbour_in_the_plan_sends_frames_and_only_as_itself(federation):
@@ -146,7 +204,7 @@ def test_a_site_joins_with_its_own_key_and_renews_without_a_roster_edit(federati
 
 def test_health_answers_and_a_second_daemon_cannot_share_the_port(federation, monkeypatch):
     monkeypatch.setenv("https_proxy", f"http://{free_address()}")
-    with dial(Folder(federation.coordinator), "s0", federation.addresses["s0"]) as channel:
+    with dial(Folder(federation.coordinator), federation.member("s0")) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(
             health_pb2.HealthCheckRequest(), timeout=9
         )
@@ -161,7 +219,7 @@ def test_health_answers_and_a_second_daemon_cannot_share_the_port(federation, mo
 def test_commands_out_of_order_are_refused(federation):
     join = join_command(Journal.begin(make_job(), federation.addresses, True))
     commands = [pb.Command(join=join), pb.Command(finish=pb.Finish(send_model=True))]
-    with dial(Folder(federation.coordinator), "s0", federation.addresses["s0"]) as channel:
+    with dial(Folder(federation.coordinator), federation.member("s0")) as channel:
         *_, last = SiteStub(channel).Steer(iter(commands), timeout=20)
         join.protocol += 1
         (other,) = SiteStub(channel).Steer(iter([pb.Command(join=join)]), timeout=20)

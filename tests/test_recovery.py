@@ -12,7 +12,7 @@ import time
 import pytest
 
 from benchmarks.daemons import Federation, ProcessFederation, dksvd, free_address, wait_until
-from benchmarks.faults import run_with_faults
+from benchmarks.faults import run_with_faults, same_model_everywhere, schedule
 from benchmarks.relays import Relays
 from coordinator import conductor
 from coordinator.simulation import federate, run_in_process
@@ -223,8 +223,9 @@ def test_a_daemon_serves_job_after_job_without_growing(four):
 def test_processes_killed_frozen_and_cut_at_random_give_the_undisturbed_bits(tmp_path):
     settings = {"iterations": 150}
     with ProcessFederation(tmp_path, TABLES, **OPEN) as federation:
-        outcomes, struck = run_with_faults(federation, PLAIN | settings, count=5, seed=0)
-    assert struck.total() == 5
+        outcomes = run_with_faults(federation, PLAIN | settings, schedule(5, 0, list(TABLES)))
+    assert sum(outcome.run.recoveries for outcome in outcomes) > 0
+    assert all(same_model_everywhere(federation, outcomes))
     assert {outcome.model.fingerprint for outcome in outcomes} == {undisturbed(**settings)}
 
 

@@ -3,14 +3,15 @@
 Never change those files. A change to a format adds a version, a migration and a new folder.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from coordinator.journal import Journal
 from coordinator.simulation import federate
 from dksvd import load_model
+from dksvd.job import Job
 from dksvd.membership.roster import Roster
 from dksvd.model import make_model
 from dksvd.settings_files import read_settings
@@ -39,9 +40,9 @@ def test_models_still_predict(stored):
 
 
 def test_an_unfinished_run_goes_on_from_its_checkpoint(stored):
-    store, journal = RunStore.open(stored), Journal.load(stored)
-    assert (store.enlistment.run, store.job) == (journal.run, journal.job)
-    state = store.restore(journal.step)
+    store, journal = RunStore.open(stored), json.loads((stored / "run.json").read_text())
+    assert (store.enlistment.run, store.job) == (journal["run"], Job(**journal["job"]))
+    state = store.restore(journal["step"])
     federation = federate(sites_of([clinic(seed) for seed in range(3)]), store.job)
     for trainer in federation.trainers.values():
         Trainer.__init__(trainer, trainer.site, trainer.summer, state)

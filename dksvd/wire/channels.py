@@ -4,6 +4,8 @@ import grpc
 
 from dksvd.membership.certificates import tls_name
 from dksvd.membership.folder import Folder
+from dksvd.membership.roster import Member
+from dksvd.wire.diagnosis import pinned_certificate
 
 PROTOCOL = 2
 CHUNK_BYTES = 2**20
@@ -42,11 +44,15 @@ _CLIENT_OPTIONS = [
 ]
 
 
-def dial(folder: Folder, site: str, address: str) -> grpc.Channel:
-    """A channel that accepts only that site's certificate, whatever the address."""
-    credentials = grpc.ssl_channel_credentials(folder.authority, folder.key, folder.certificate)
-    options = [*_CLIENT_OPTIONS, ("grpc.default_authority", tls_name(site))]
-    return grpc.secure_channel(f"dns:///{address}", credentials, options)
+def dial(folder: Folder, site: Member) -> grpc.Channel:
+    """A channel that accepts only the site's pinned key. Raises a Diagnosis if it has none.
+
+    gRPC cannot pin a key, so the site's own certificate, and not the CA's, is its only root.
+    """
+    root = pinned_certificate(folder, site)
+    credentials = grpc.ssl_channel_credentials(root, folder.key, folder.certificate)
+    options = [*_CLIENT_OPTIONS, ("grpc.default_authority", tls_name(site.name))]
+    return grpc.secure_channel(f"dns:///{site.address}", credentials, options)
 
 
 def server_credentials(folder: Folder) -> grpc.ServerCredentials:

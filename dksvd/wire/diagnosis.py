@@ -6,16 +6,18 @@ from dataclasses import dataclass
 
 import grpc
 
-from dksvd.membership.certificates import tls_name
-from dksvd.membership.folder import CA_CERTIFICATE, TLS_CERTIFICATE, TLS_KEY, Folder
-from dksvd.membership.roster import split_address
+from dksvd.membership.certificates import Identity, tls_name
+from dksvd.membership.folder import Folder
+from dksvd.membership.roster import Member, split_address
 
-_HANDSHAKE_SECONDS = 2
+# For each of a host's addresses: short, so that there is time to try IPv4 after a dead IPv6 route.
+_CONNECT_SECONDS = 2
+_HANDSHAKE_SECONDS = 5
 _EXPIRED, _NOT_YET_VALID, _OTHER_NAME = 10, 9, 62  # OpenSSL's verification codes
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+@dataclass
+class Diagnosis(Exception):
     cause: str
     fix: str
     lasting: bool = False  # waiting will not help
@@ -24,39 +26,70 @@ class Diagnosis:
         return f"{self.cause}: {self.fix}"
 
 
-def diagnose(folder: Folder, site: str, address: str, error: grpc.RpcError) -> Diagnosis:
-    if error.code() is grpc.StatusCode.PERMISSION_DENIED:
-        return Diagnosis(f"it refuses us ({error.details()})", "update its roster.toml", True)
-    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        return Diagnosis("it speaks another protocol version", "install the same release", True)
-    context = ssl.create_default_context(cafile=folder.path / CA_CERTIFICATE)
-    context.load_cert_chain(folder.path / TLS_CERTIFICATE, folder.path / TLS_KEY)
+def pinned_certificate(folder: Folder, site: Member) -> bytes:
+    """The site's certificate in PEM, if the CA signed it and its key is the roster's.
+
+    Raises a Diagnosis otherwise. Nothing is sent but the handshake.
+    """
+    authority = folder.authority.decode("ascii", "ignore")
+    context = ssl.create_default_context(cadata=authority)
     context.set_alpn_protocols(["h2"])
     try:
-        with (
-            socket.create_connection(split_address(address), _HANDSHAKE_SECONDS) as plain,
-            context.wrap_socket(plain, server_hostname=tls_name(site)) as secured,
-        ):
-            secured.recv(1)
-    except socket.gaierror:
+        with socket.create_connection(split_address(site.address), _CONNECT_SECONDS) as plain:
+            plain.settimeout(_HANDSHAKE_SECONDS)
+            with context.wrap_socket(plain, server_hostname=tls_name(site.name)) as secured:
+                certificate = ssl.DER_cert_to_PEM_cert(secured.getpeercert(True) or b"").encode()
+    except OSError as error:
+        raise _handshake_fault(error, site.address) from None
+    if Identity.of(certificate).tls_key != site.tls_key:
+        raise Diagnosis(
+            f"the TLS key at {site.address} is not the one in roster.toml",
+            "if its owner confirms a new key, copy the authority's new roster to every member",
+            lasting=True,
+        )
+    return certificate
+
+
+def _handshake_fault(error: OSError, address: str) -> Diagnosis:
+    if isinstance(error, socket.gaierror):
         return Diagnosis(f"the name in {address} does not resolve", "correct DNS or roster.toml")
-    except ConnectionRefusedError:
+    if isinstance(error, ConnectionRefusedError):
         return Diagnosis(f"nothing listens at {address}", "start `dksvd serve` there")
-    except ssl.SSLCertVerificationError as fault:
-        if fault.verify_code in (_EXPIRED, _NOT_YET_VALID):
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if error.verify_code in (_EXPIRED, _NOT_YET_VALID):
             return Diagnosis("its certificate is out of date", "renew it, or set the clocks", True)
-        if fault.verify_code == _OTHER_NAME:
+        if error.verify_code == _OTHER_NAME:
             return Diagnosis(f"another site answers at {address}", "correct roster.toml", True)
         return Diagnosis(
             "its certificate is from another authority", "use folders of one provision", True
         )
-    except (ssl.SSLError, ConnectionResetError):
+    if isinstance(error, ssl.SSLError | ConnectionResetError):
         return Diagnosis(
-            f"the TLS handshake with {address} fails",
-            "see that this is the daemon's port, and that it has our ca.crt and a right clock",
+            f"the TLS handshake with {address} fails", "see that this is the daemon's port"
         )
-    except OSError:
-        return Diagnosis(
-            f"{address} does not answer", "see that the daemon is not frozen, and open the firewall"
-        )
+    return Diagnosis(
+        f"{address} does not answer", "see that the daemon is not frozen, and open the firewall"
+    )
+
+
+def site_verdict(error: grpc.RpcError) -> Diagnosis | None:
+    """The cause, if the site itself ended the call."""
+    if error.code() is grpc.StatusCode.PERMISSION_DENIED:
+        return Diagnosis(f"it refuses us ({error.details()})", "update its roster.toml", True)
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return Diagnosis("it speaks another protocol version", "install the same release", True)
+    if error.code() is grpc.StatusCode.ABORTED:
+        return Diagnosis(str(error.details()), "its owner must check that file and its disk")
+    return None
+
+
+def diagnose(folder: Folder, site: Member, error: grpc.RpcError) -> Diagnosis:
+    if verdict := site_verdict(error):
+        return verdict
+    try:
+        pinned_certificate(folder, site)
+    except Diagnosis as diagnosis:
+        return diagnosis
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Diagnosis("it takes the call but does not answer it", "see the site's log")
     return Diagnosis("the connection broke", "see the site's log, and its ca.crt and clock")

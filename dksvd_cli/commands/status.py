@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.polling import statuses
+from dksvd.errors import DksvdError
 from dksvd.membership.folder import Folder
 from dksvd.membership.roster import COORDINATOR
 from dksvd.wire.diagnosis import Diagnosis
@@ -20,7 +21,9 @@ def run(args: argparse.Namespace) -> int:
     folder = Folder(args.folder)
     addresses = folder.roster().addresses
     if folder.name != COORDINATOR:
-        addresses = {folder.name: args.at or addresses.get(folder.name, "")}
+        if folder.name not in addresses:
+            raise DksvdError(f"{folder.name} is not in its own roster.toml")
+        addresses = {folder.name: args.at or addresses[folder.name]}
     sites: dict[str, Any] = {}
     rows, faults = [["site", "run", "step", "stage", "phase", "waiting for"]], []
     for site, reply in statuses(folder, addresses).items():
@@ -31,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
         fields = {name: getattr(reply, name) for name in ("run", "step", "stage", "phase")}
         sites[site] = fields | {"waiting_for": list(reply.waiting_for)}
         cells = [*fields.values(), ", ".join(reply.waiting_for)]
-        rows.append([site, *(cells if reply.run else ["idle", "", "", "", ""])])
+        # A site that is still joining has a phase, but no run yet.
+        rows.append([site, *(cells if reply.run or reply.phase else ["idle", "", "", "", ""])])
     show(args.json, {"sites": sites}, [*table_lines(rows), *faults])
     return bool(faults)
