@@ -125,6 +125,12 @@ class Conductor:
         if self.journal.record.dropped and not new:
             job = job.but(ignore=())  # a column to be ignored may have left with its site
         columns, plan = agree(offers, job), self._plan()
+        if new:
+            # Start uses up an approval, so a full disk here must show before it.
+            self.journal = self.journal.but(columns=columns)
+            self.journal.save(self.folder.path)
+        # A site may have left after the first Start reached only some. All need the same columns.
+        columns = self.journal.columns or columns
         self._safe_step = max(set.intersection(*({0, *j.checkpoints} for j in joined.values())))
         start = pb.Start(
             columns_json=columns.model_dump_json(),
@@ -133,9 +139,6 @@ class Conductor:
             step=max(set.intersection(*({0, *reply.states} for reply in joined.values()))),
             skip_to=max(reply.skip_to for reply in joined.values()),
         )
-        if new:
-            # Start uses up approvals and budget, so a full disk here must show before it.
-            self.journal.save(self.folder.path)
         reports = self._calls.ask(to_all(joined, pb.Command(start=start)))
         cuts = {
             (min(site, peer), max(site, peer))

@@ -10,6 +10,7 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from dksvd.data.columns import Columns
 from dksvd.errors import DksvdError
 from dksvd.job import Job
 from dksvd.records import Record, explain
@@ -44,6 +45,7 @@ class Journal(Record):
     run: str
     job: Job
     wants_model: bool
+    columns: Columns | None = None  # as agreed for the first Start
     step: int = 0  # the furthest reached
     record: RunRecord
 

@@ -24,8 +24,11 @@ from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
 from dksvd_cli.main import main
 from site_server import watchdog
+from site_server.host import Host
+from site_server.links import LinkFailure
+from site_server.run_store import RunStore
 from site_server.service import SiteService
-from tests.samples import QUICK, blobs, site_tables
+from tests.samples import QUICK, blobs, clinic, site_tables, sites_of
 from tests.test_recovery import OPEN, PLAIN, TABLES, at_step, undisturbed
 
 
@@ -160,17 +163,17 @@ def test_of_the_joins_that_queue_at_a_site_the_latest_wins(four, monkeypatch):
 
 
 def test_a_site_that_fails_late_has_its_own_time_to_come_back(four):
-    back, told = threading.Timer(1.5, four.start, ["s1"]), []
+    back, told = threading.Timer(3, four.start, ["s1"]), []
 
     def restart_late(notice):
         told.append(notice)
         if notice.startswith("Waiting") and "for s3" in notice:
-            time.sleep(5)
+            time.sleep(4)
             four.stop("s1")
             back.start()
 
     leave = at_step(8, lambda: four.stop("s3"))
-    outcome = four.train(**PLAIN, allow_dropouts=True, wait=5, on_progress=leave, tell=restart_late)
+    outcome = four.train(**PLAIN, allow_dropouts=True, wait=6, on_progress=leave, tell=restart_late)
     back.join()
     assert list(outcome.run.dropped) == ["s3"] and any("for s1" in notice for notice in told)
 
@@ -184,3 +187,21 @@ def test_a_run_goes_on_without_a_site_that_is_lost_at_once(four, when):
     model = four.train(**QUICK, allow_dropouts=True, wait=0.3, on_progress=leave).model
     x, y = blobs(seed=1)
     assert model.run.dropped == {"s3": 0} and (model.predict(x) == y).mean() > 0.9
+
+
+def test_sites_share_their_columns_when_the_first_leaves_during_the_start(tmp_path, monkeypatch):
+    frames, enlist = [clinic(seed) for seed in range(4)], Host.enlist
+    frames[0] = frames[0][["Dose", "Smoker", "Age", "Outcome"]]
+    with Federation(tmp_path, sites_of(frames), **OPEN) as federation:
+
+        def fail_once_at_s1(host, *arguments):
+            if host.folder.name == "s1" and "s0" in federation.running:
+                wait_until(lambda: RunStore.open(tmp_path / "s2"))
+                federation.stop("s0")
+                raise LinkFailure("the link to s0 broke")
+            return enlist(host, *arguments)
+
+        monkeypatch.setattr(Host, "enlist", fail_once_at_s1)
+        outcome = federation.train(**QUICK, label="Outcome", allow_dropouts=True, wait=1)
+    assert outcome.run.dropped == {"s0": 0}
+    assert len({RunStore.open(tmp_path / f"s{n}").enlistment.columns for n in (1, 2, 3)}) == 1
