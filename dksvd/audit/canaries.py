@@ -11,7 +11,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from dksvd.audit.membership import threshold_test
-from dksvd.data.columns import column_texts, label_column
+from dksvd.data.columns import column_texts
+from dksvd.data.offers import label_column
+from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, Texts
 from dksvd.job import Job
 from dksvd.model import Model
@@ -67,7 +69,7 @@ def canary_test(
 
 
 def _label_column(table: Table, job: Job) -> str:
-    column = label_column(table, job)
+    column = label_column(Schema(table), job)
     assert column is not None, "rows of two classes have a label column"
     return column
 
