@@ -17,7 +17,7 @@ TABLES = {
     for table in (
         *(dictionaries.coding, dictionaries.learning),
         *(training.paper, flower.flower, training.images, training.prediction, training.epsilon),
-        *(accuracy.tables, accuracy.large_data),
+        *(accuracy.tables, accuracy.large_data, accuracy.canaries),
         *(operation.start_up, operation.sizes, operation.federations),
         *(operation.latency, operation.faults),
     )

@@ -1,4 +1,4 @@
-"""Test error of ten sites, beside three classifiers trained on the pooled rows."""
+"""Test error of ten sites, beside three classifiers trained on the pooled rows; and canaries."""
 
 import warnings
 from collections.abc import Iterator
@@ -17,8 +17,11 @@ from sklearn.svm import SVC, LinearSVC
 
 from benchmarks.datasets import SPLIT, UNSPLIT, Split
 from benchmarks.measuring import Rows, Setup
-from coordinator.simulation import simulate
+from coordinator.simulation import federate, run_in_process, simulate
+from dksvd.audit.canaries import canary_test
 from dksvd.data.partition import partition
+from dksvd.files.frames import as_table
+from dksvd.job import make_job
 
 SITES, FOLDS, BINS, SEEDS = 10, 5, 10, 3
 _OUR_HEADS = "ten sites", "log-loss", "calibration error"
@@ -43,6 +46,16 @@ _LARGE = {
     "the same, two label shards a site": Case("mnist256", scheme="shards"),
     "the same, `--method ksvd`": Case("mnist256", settings={"method": "ksvd"}),
     "the same, `--epsilon 3`": Case("mnist256", settings={"epsilon": 3}),
+}
+_CANARY_ROWS = {
+    "usps": ("usps", 7291),
+    "isolet": ("isolet", 1248),
+    "MNIST-256": ("mnist256", 10_000),
+    "MNIST, 28×28": ("mnist", 3000),
+}
+_CANARY_JOBS: dict[str, dict[str, Any]] = {
+    **{f"`{method}`": {"method": method} for method in ("refined", "dksvd", "ksvd")},
+    "`refined`, `--protection none`": {"protection": "none"},
 }
 
 
@@ -101,3 +114,21 @@ def large_data(setup: Setup) -> Rows:
     yield "data", *_OUR_HEADS
     for name, case in _LARGE.items():
         yield name, *_our_cells(case, list(trials(case, setup.data)))
+
+
+def _canary_auc(x: np.ndarray, y: np.ndarray, **settings: Any) -> float:
+    sites, job = {"site": (as_table(x, y), None)}, make_job(**settings)
+    result = canary_test(sites, job, y, lambda *planted: run_in_process(federate(*planted)))
+    assert result is not None
+    return result.auc
+
+
+def canaries(setup: Setup) -> Rows:
+    yield "data", "rows", *_CANARY_JOBS
+    for name, (data, rows) in _CANARY_ROWS.items():
+        x, y = (part[:rows] for part in SPLIT[data](setup.data)[:2])
+        aucs = [
+            np.mean([_canary_auc(x, y, seed=seed, **settings) for seed in range(SEEDS)])
+            for settings in _CANARY_JOBS.values()
+        ]
+        yield name, f"{len(y):,}", *(f"{auc:.2f}" for auc in aucs)
