@@ -79,28 +79,6 @@ def test_given_options_win():
     assert [len(curve) for curve in model.curves.values()] == [2, 7]
 
 
-def test_a_rise_in_the_validation_loss_stops_refining_and_undoes_it():
-    federation = federate(site_tables(*blobs(), 1), Job(**PLAIN))
-    trainer = federation.first
-    while trainer.state.memory is None:
-        federation.step()
-    # As if the first step had done far better than any later one can.
-    memory = trainer.state.memory
-    best = memory.best.but(loss=-1000.0)
-    trainer.state = trainer.state.but(memory=memory.but(best=best))
-    federation.run()
-    state = trainer.state
-    assert len(state.curves["training error"]) == 15
-    assert any("stopped at step 15 and went back to step 1." in note for note in state.notes)
-    np.testing.assert_array_equal(state.classifier.atoms, best.classifier.atoms)
-    assert state.classifier.ridge is not None
-
-
-def test_refining_goes_on_while_it_helps():
-    model = simulate([make_moons(500, noise=0.2, random_state=0)], **PLAIN)
-    assert len(model.curves["training error"]) == 90
-
-
 def test_the_division_of_rows_does_not_matter():
     x, y = blobs()
     settings = {"warmup": 2, "iterations": 6, **PLAIN}

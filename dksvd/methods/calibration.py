@@ -63,16 +63,6 @@ def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
     return state.but(classifier=classifier.but(sharpness=sharpness, blend=blend, bias=bias))
 
 
-def validation_loss(site: Site, state: State) -> Summing[tuple[float, float]]:
-    """The dictionaries' summed log-loss at their best sharpness, and the noise in it."""
-    assert state.classifier is not None and state.census is not None
-    grid = np.array([(2**octave, 0, 0) for octave in _OCTAVES[3:]], np.float32)
-    rows, unused = site.rows(state, "validation"), np.zeros(len(state.census.counts))
-    losses = _losses(rows, state.classifier, grid, unused) / _WORST
-    total = yield Release(Kind.VALIDATION, losses, math.sqrt(len(grid)), blur=0.25)
-    return float(total.values.min()) * _WORST, total.noise * _WORST
-
-
 def _losses(
     held: Rows, classifier: Classifier, grid: np.ndarray, log_shares: np.ndarray
 ) -> np.ndarray:

@@ -8,16 +8,17 @@ is a weighted XᵀR for the atoms, and a weighted RᵀR for the metric that rows
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
+from pydantic import model_validator
 
 from dksvd.classifier import ENERGY_FLOOR, NEVER, Classifier, softmax
 from dksvd.features.embedding import Embedding
 from dksvd.job import Job
 from dksvd.methods.block_update import USAGE_SHARE, Batch, count_usage
 from dksvd.methods.class_dictionaries import class_rates, shake
-from dksvd.methods.outliers import drops_outliers, within_logit_gap
-from dksvd.methods.stopping import Snapshot, look
+from dksvd.methods.outliers import MAX_LOGIT_GAP, drops_outliers, within_logit_gap
 from dksvd.privacy.releases import Kind, Release, clip_factors, whole_run
 from dksvd.records import Array, Record
 from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
@@ -43,8 +44,14 @@ class Memory(Record):
     plain: Embedding  # without the metric, so that sites need not embed their rows at each step
     atoms: Momentum | None = None
     metric: Momentum | None = None
-    best: Snapshot | None = None
-    stopped: int | None = None  # the steps that had been made when the validation rows said so
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_early_stopping(cls, fields: Any) -> Any:
+        """Checkpoints of release 0.1.0 also hold the state of its early stopping."""
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if name not in ("best", "stopped")}
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Course:
     all_steps: int  # with those of the run's other courses, which sizes the noise
     part: Part = "train"
     learns_metric: bool = False
-    looks: tuple[int, ...] = ()  # the steps after which the validation rows may stop it
+    max_logit_gap: float = MAX_LOGIT_GAP
 
 
 def refine(site: Site, state: State, course: Course) -> Summing[State]:
@@ -71,7 +78,7 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     embedded = classifier.embedding.measured(rows.embedded(memory.plain))
     codes = classifier.dictionary.code(embedded, classifier.sparsity)
 
-    weight, wrong = _weigh(site.job, codes, rows.labels, rates, course.sharpness)
+    weight, wrong = _weigh(site.job, codes, rows.labels, rates, course)
     usage = yield from count_usage(site.job, codes, weight != 0, wrong, len(atoms), batch)
     values = classifier.dictionary.pull(embedded, codes, weight)[usage.supported]
     with_metric = course.learns_metric and usage.supported.any()
@@ -93,37 +100,22 @@ def refine(site: Site, state: State, course: Course) -> Summing[State]:
     if with_metric:
         classifier, momentum = _stretch(classifier, memory.metric, total.values[summed:], rate)
         memory = memory.but(metric=momentum)
-    state = state.but(classifier=classifier, memory=memory).charting("training error", usage.loss)
-    if state.iteration + 1 in course.looks:
-        state = yield from _stop_if_worse(site, state, state.iteration + 1)
-    return state
-
-
-def _stop_if_worse(site: Site, state: State, steps: int) -> Summing[State]:
-    assert state.memory is not None
-    best, worse = yield from look(site, state, steps, state.memory.best)
-    if not worse:
-        return state.but(memory=state.memory.but(best=best))
-    memory = Memory(plain=state.memory.plain, best=best, stopped=steps)
-    return state.but(classifier=best.classifier, memory=memory).noting(
-        f"The validation loss rose, so refining stopped at step {steps} and went back to step "
-        f"{best.steps}."
-    )
+    return state.but(classifier=classifier, memory=memory).charting("training error", usage.loss)
 
 
 def _weigh(
-    job: Job, codes: Codes, labels: np.ndarray, rates: np.ndarray, sharpness: float
+    job: Job, codes: Codes, labels: np.ndarray, rates: np.ndarray, course: Course
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weight of each residual, so that no row pulls by more than one; and the wrong rows."""
     energy = codes.residual + np.float32(ENERGY_FLOOR)
     truth = labels[:, None] == np.arange(len(rates))
     # Rare classes are sampled more often. Adding that to the logits keeps it out of the scores.
     favour = np.log(rates, out=np.full(len(rates), NEVER), where=rates > 0).astype(np.float32)
-    logits = favour - np.float32(sharpness) * np.log(energy)
+    logits = favour - np.float32(course.sharpness) * np.log(energy)
     miss = truth - softmax(logits - np.float32(_MARGIN) * truth)
     weight = np.where(np.abs(miss) > _LEAST_MISS, miss / energy, 0)
     if drops_outliers(job):
-        weight[~within_logit_gap(logits, labels)] = 0
+        weight[~within_logit_gap(logits, labels, course.max_logit_gap)] = 0
     squares = np.einsum("rcs,rcs->rc", codes.value, codes.value)
     weight *= clip_factors(np.sqrt((weight**2 * squares * energy).sum(axis=1)), 1)[:, None]
     return weight, logits.argmax(axis=1) != labels

@@ -11,7 +11,9 @@ from dksvd.classifier import Classifier
 from dksvd.job import Job
 
 # At 4, hard rows of overlapping classes are lost as well. At 11, wrong labels are memorised again.
-_MAX_LOGIT_GAP = 8.0
+MAX_LOGIT_GAP = 8.0
+# Where classes outnumber the features, the softmax is sharper and rightly labelled rows trail more.
+CROWDED_MAX_LOGIT_GAP = 15.0
 # This is low enough to catch wrong labels in many features, where all residuals are large.
 _MAX_RESIDUAL_RATIO = 1.35
 # In few features every class fits a row closely, and the ratio of two small residuals says little.
@@ -26,9 +28,9 @@ def drops_outliers(job: Job) -> bool:
     return job.protected and not job.epsilon
 
 
-def within_logit_gap(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def within_logit_gap(logits: np.ndarray, labels: np.ndarray, max_gap: float) -> np.ndarray:
     """Whether each row's own class is near enough to the best one for its gradient to count."""
-    return logits.max(axis=1) - logits[np.arange(len(labels)), labels] < _MAX_LOGIT_GAP
+    return logits.max(axis=1) - logits[np.arange(len(labels)), labels] < max_gap
 
 
 def fits_own_class(

@@ -19,6 +19,7 @@ from dksvd.methods.class_dictionaries import (
     start_stage,
 )
 from dksvd.methods.contrast import Course, contrast_stage
+from dksvd.methods.outliers import CROWDED_MAX_LOGIT_GAP, MAX_LOGIT_GAP
 from dksvd.methods.ridge import ridge_stage
 from dksvd.training.site import batch_limit
 from dksvd.training.stage import Stage
@@ -27,7 +28,6 @@ from dksvd.training.state import State
 Memory = contrast.Memory
 
 _METRIC_FEATURES = 128  # the most for which a metric, of features² values, is learned
-_SAFE_PASSES = 10  # a run that sees each row fewer times is not watched for overfitting
 
 
 def shape(job: Job, state: State) -> Shape:
@@ -72,29 +72,25 @@ def _course(job: Job, state: State) -> Course:
     steps = steps if job.iterations is None else job.iterations
     atoms = len(state.classifier.atoms) if state.classifier else 0
     batch, sharpness = max(4096, 2 * atoms), float(np.clip(1.5 * math.log2(features), 8, 12))
+    gap = MAX_LOGIT_GAP
     if _crowded(job, state) and features <= _METRIC_FEATURES:
         # An atom moves only if enough doubtful rows use it, and narrow rows cost little.
         batch = max(batch, min(8 * atoms, 16_384))
         # The penalty adds to every class's residual, which draws their logarithms together.
         sharpness = max(sharpness, 55 * _penalty(job, state))
+        gap = CROWDED_MAX_LOGIT_GAP
     batch = min(batch, batch_limit(features))
     learns_metric = job.scaling == "auto" and 1 < features <= _METRIC_FEATURES
-    return Course(steps, batch, 0.2, sharpness, steps, learns_metric=learns_metric)
+    return Course(
+        steps, batch, 0.2, sharpness, steps, learns_metric=learns_metric, max_logit_gap=gap
+    )
 
 
 def stages(job: Job, state: State) -> list[Stage]:
-    assert state.census is not None
     course, warmup = _course(job, state), 6 if job.warmup is None else job.warmup
     returning = _returning(state)
     last_steps = course.steps // 3 if returning else 0
     first = replace(course, steps=course.steps - last_steps)
-    repeating = course.steps * course.rows > _SAFE_PASSES * state.census.training.sum()
-    if repeating and job.iterations is None and state.census.validation_share and not job.epsilon:
-        first = replace(first, looks=tuple(max(1, first.steps * n // 4) for n in range(5)))
-    refining = contrast_stage("refining", first)
-    if state.memory and state.memory.stopped:
-        refining = replace(refining, repeats=state.memory.stopped)
-        last_steps = last_steps * state.memory.best.steps // first.steps
     # Gentle, and in a fixed metric, so that the calibration still holds afterwards.
     last = replace(
         course, steps=last_steps, rate=0.3 * course.rate, part="learning", learns_metric=False
@@ -104,7 +100,7 @@ def stages(job: Job, state: State) -> list[Stage]:
         ksvd_stage(
             job, state, warmup, rows=2 * course.rows, budget=0.3, thinning=4, screened=warmup
         ),
-        refining,
+        contrast_stage("refining", first),
         ridge_stage(state, "train"),
         calibration_stage(),
         contrast_stage("refining on all rows", last, budget=0.5),
