@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, dictionaries, flower, operation, training
+from benchmarks import accuracy, dictionaries, flower, operation, reading, training
 from benchmarks.measuring import Setup
 
 TABLES = {
@@ -18,6 +18,7 @@ TABLES = {
         *(dictionaries.coding, dictionaries.learning),
         *(training.paper, flower.flower, training.images, training.prediction, training.epsilon),
         *(accuracy.tables, accuracy.large_data, accuracy.canaries),
+        reading.reading,
         *(operation.start_up, operation.sizes, operation.federations),
         *(operation.latency, operation.faults),
     )

@@ -21,5 +21,14 @@ MOST_SPARSITY = 256
 MOST_ROWS = 2**30
 """Rows in the whole federation. It sets the fixed-point range of sums over all of them."""
 
+MOST_LINE_CHARACTERS = 2**22
+"""A line of a text file. It leaves 64 characters for each of the most columns."""
+
+MOST_SHEET_CELLS = 2**24
+"""Rows × columns of a workbook's sheet, up to its farthest value. A sheet is loaded whole."""
+
+MOST_WORKBOOK_BYTES = 2**30
+"""A workbook's size when unpacked."""
+
 MOST_SHARED_ATOMS = 8_192
 """Atoms of the method dksvd, whose first classifier needs a matrix of atoms × atoms."""

@@ -43,7 +43,11 @@ def send_tables(connection: Connection, tables: SiteTables) -> None:
 
     # A file's name need not be Unicode, and the command has already reported the file's faults.
     unnamed = tuple(
-        None if t is None else replace(t, source="its file", faults=dict.fromkeys(t.faults, ""))
+        None
+        if t is None
+        else replace(
+            t, source="its file", faults=dict.fromkeys(t.faults, ""), written=dict(t.written)
+        )
         for t in tables
     )
     fields = to_json(unnamed, fallback=set_aside)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from dksvd.data.table import SiteTables, is_number
+from dksvd.data.table import DAY_FIRST, MONTH_FIRST, SiteTables, is_number
 from dksvd.errors import DksvdError
+from dksvd.files.locations import Location
 from dksvd.files.reading import Reading
 from dksvd.job import Job
 from dksvd.records import explain
@@ -18,6 +19,7 @@ from dksvd.settings_files import read_toml
 if TYPE_CHECKING:
     from dksvd.model import Model
 
+DATA = "a file, a folder of Parquet files, or a database URL"
 _JOINED = {"ignore", "categorical", "classes", "label_map", "class_weight"}  # may be repeated
 
 
@@ -30,7 +32,7 @@ def _add_fields(parser: argparse.ArgumentParser, title: str, kind: type[BaseMode
             details = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is Literal:
             details = {"choices": get_args(field.annotation), "type": str.lower}
-        elif name in _JOINED or name == "missing":
+        elif name in _JOINED or name in ("missing", "not_missing"):
             details["action"] = "append"
         words = f"{field.description}{default}".replace("%", "%%")
         flag = "--" + name.replace("_", "-")
@@ -68,26 +70,33 @@ def reading_of(args: argparse.Namespace, **changes: Any) -> Reading:
         raise DksvdError(explain(error)) from None
 
 
-def read_site(path: Path, test: Path | None, reading: Reading) -> SiteTables:
+def read_site(path: Location, test: Location | None, reading: Reading) -> SiteTables:
     from dksvd.files.tables import read_own_test, read_table
 
     table = read_table(path, reading)
     return table, read_table(test, reading, "test") if test else read_own_test(path, reading)
 
 
-def require_writable(out: Path, inputs: Iterable[Path] = ()) -> None:
+def require_writable(out: Path, inputs: Iterable[Location] = ()) -> None:
     """Before the work, not after it."""
     folder = out.resolve().parent
     if out.exists() and not out.is_file():
         raise DksvdError(f"--out {out} is not a file: give a file's name")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise DksvdError(f"--out {out}: there is no folder {folder} to write in")
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise DksvdError(f"--out {out} is also an input, which it would replace")
+    paths = (Path(str(given).removeprefix("sqlite:///")) for given in inputs)
+    for path in filter(os.path.exists, paths):
+        if out.exists() and out.samefile(path):
+            raise DksvdError(f"--out {out} is also an input, which it would replace")
+        if out.resolve().is_relative_to(path.resolve()):
+            raise DksvdError(f"--out {out} is inside {path}, all of whose files are read as data")
 
 
 def reading_for(model: "Model", args: argparse.Namespace) -> Reading:
-    """The reader must know a model's missing-value words; the model sees to the numbers."""
+    """The reader must know a model's missing-value words and order of dates.
+
+    The model itself sees to the missing-value numbers.
+    """
     words = [
         f"{column}={code}" if column else code
         for column, codes in model.missing.items()
@@ -95,4 +104,6 @@ def reading_for(model: "Model", args: argparse.Namespace) -> Reading:
         for code in codes
         if not is_number(code)
     ]
-    return reading_of(args, missing=[*getattr(args, "missing", ()), *words])
+    orders = {DAY_FIRST, MONTH_FIRST}.intersection(model.encoding.columns.units.values())
+    dates = getattr(args, "dates", orders.pop() if len(orders) == 1 else None)
+    return reading_of(args, missing=[*getattr(args, "missing", ()), *words], dates=dates)

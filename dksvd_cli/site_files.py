@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dksvd.data.columns import column_texts
+from dksvd.data.columns import column_texts, find_column
 from dksvd.data.offers import label_column
 from dksvd.data.partition import PARTITIONS, partition
 from dksvd.data.schema import Schema
-from dksvd.data.table import SiteTables, Table
+from dksvd.data.table import SiteTables, Table, Written
 from dksvd.errors import DksvdError
+from dksvd.files.locations import short_name
 from dksvd.job import Job
 from dksvd.limits import MOST_SITES
 from dksvd.membership.roster import AUTHORITY, COORDINATOR
@@ -22,7 +23,9 @@ DEFAULT_SITES = 3
 
 
 def add_site_file_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="one file a site")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="a file, folder or database URL for each site"
+    )
     parser.add_argument("--sites", type=int, help="divide one file among so many (default 3)")
     parser.add_argument("--partition", choices=PARTITIONS, help="how to divide it (default iid)")
     add_job_options(parser)
@@ -39,10 +42,18 @@ def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
     for name, path in zip(_site_names(args.files), args.files, strict=True):
         own = [code for files, code in _codes(args) if not files or path in files]
         reading = reading_of(args, missing=own)
-        sites[name] = read_site(path, None, reading)
+        table, test = read_site(path, None, reading)
+        sites[name] = _for_job(table, job), test
     if len(sites) > 1:
         return sites
     return divide(*sites.popitem()[1], job, count, args.partition or "iid")
+
+
+def _for_job(table: Table, job: Job) -> Table:
+    """Without the written text that the job cannot need, which a daemon would have to be sent."""
+    named = {find_column(table, name) for name in (job.label, job.group, *job.categorical) if name}
+    kept = [name for name in table.written if name in named or name in table.texts]
+    return replace(table, written=Written(kept, table.written.__getitem__))
 
 
 def common_codes(args: argparse.Namespace) -> list[str]:
@@ -50,20 +61,26 @@ def common_codes(args: argparse.Namespace) -> list[str]:
     return [code for files, code in _codes(args) if not files or len(args.files) == 1]
 
 
-def _codes(args: argparse.Namespace) -> list[tuple[list[Path], str]]:
+def _codes(args: argparse.Namespace) -> list[tuple[list[str], str]]:
     codes = []
     for entry in getattr(args, "missing", ()):
         prefix, _, code = entry.partition(":")
         files = [
-            path for path in args.files if code and prefix in (str(path), path.name, path.stem)
+            path
+            for path in args.files
+            if code and prefix in (path, str(Path(path)), short_name(path), _stem(path))
         ]
         codes.append((files, code if files else entry))
     return codes
 
 
-def _site_names(files: list[Path]) -> list[str]:
+def _stem(location: str) -> str:
+    return Path(short_name(location)).stem
+
+
+def _site_names(files: list[str]) -> list[str]:
     """The files' own names, if they can serve."""
-    names = [re.sub(r"[^A-Za-z0-9_.-]", "_", path.stem)[:64].lstrip("_.-") for path in files]
+    names = [re.sub(r"[^A-Za-z0-9_.-]", "_", _stem(path))[:64].lstrip("_.-") for path in files]
     distinct = {name.lower() for name in names} - {"", AUTHORITY, COORDINATOR}
     return names if len(distinct) == len(files) else _numbered(len(files))
 

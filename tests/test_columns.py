@@ -53,9 +53,9 @@ def test_labels_come_back_as_they_were_given(labels):
 
 def test_a_category_of_one_site_is_kept_and_other_spellings_are_pointed_out():
     frames, told = [clinic(seed) for seed in range(3)], []
-    frames[2]["Smoker"] = frames[2]["Smoker"].str[0]
+    frames[2]["Smoker"] = frames[2]["Smoker"].replace({"No": "Never", "Yes": "Daily"})
     model = trained(frames, told)
-    assert model.encoding.categories == (("N", "No", "Y", "Yes"),)
+    assert model.encoding.categories == (("Daily", "Never", "No", "Yes"),)
     assert any(site == "s2" and "never has No, Yes" in notice for site, notice in told)
     assert model.unseen(as_table(clinic(5).assign(Smoker=1), None)) == {"Smoker": 200}
 

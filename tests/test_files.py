@@ -10,7 +10,7 @@ import pytest
 
 from dksvd import limits
 from dksvd.errors import DksvdError
-from dksvd.files import gather, source
+from dksvd.files import delimited, source, spill
 from dksvd.files.frames import table_from_frame
 from dksvd.files.tables import Reading, read_own_test, read_table, stream_table
 
@@ -49,6 +49,7 @@ def npz(tmp_path):
 @pytest.fixture(params=[2, 2**20], ids=["tiny blocks", "one block"])
 def any_block_size(request, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_CELLS", request.param)
+    monkeypatch.setattr(delimited, "ROWS_A_BLOCK", 0)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_the_owner_settles_a_doubtful_header(save):
         ("x,,y\n" + "1,,3\n" * 1000 + "1,2,3\n", "row 1002: column 2 holds '2' but has no name"),
         (CLEAN + '1,2,"a\n3,4,b\n', "row 5: a quoted cell"),
         (CLEAN + "Total,7,\n", "Remove the totals"),
-        ("Age,x, age\n1,2,3\n", "columns 1 and 3"),
+        ("age,x, age\n1,2,3\n", "columns 1 and 3"),
         ("age,kind\n1,Köln\n".encode("latin-1"), "not UTF-8"),
         (CLEAN.encode("utf-16-le"), "not UTF-8"),
         ("age,kind\n", "no rows"),
@@ -203,14 +204,17 @@ def test_stream_keeps_ids_as_written_and_rows_in_order(save, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_CELLS", 10_000)
     ids = ["NA", *(f"{n:06}" for n in range(1, 20_000))]
     path = save("ID,x\n" + "".join(f"{name},{n}\n" for n, name in enumerate(ids)))
-    blocks = list(stream_table(path, as_text=["id"]))
+    blocks = list(stream_table(path))
     assert len(blocks) > 3
-    assert columns(*blocks) == {"ID": ids, "x": list(range(20_000))}
+    written = [block.written["ID"] for block in blocks]
+    assert [texts.values[code] for texts in written for code in texts.codes] == ids
+    assert columns(*blocks)["x"] == list(range(20_000))
 
 
 def test_large_tables_are_float32_unless_an_integer_would_change(save, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_CELLS", 2)
-    monkeypatch.setattr(gather, "FLOAT64_CELLS", 10)
+    monkeypatch.setattr(delimited, "ROWS_A_BLOCK", 0)
+    monkeypatch.setattr(spill, "CELLS_IN_MEMORY", 10)
     text = "x,code\n" + "0.1,3\n" * 20
     assert read_table(save(text)).numbers.dtype == np.float32
     table = read_table(save(f"{text}0.1,{2**24 + 1}\n"))
@@ -248,7 +252,7 @@ def test_npz_parts_images_and_labels(npz, any_block_size):
     assert columns(read_own_test(path))["y"] == ["True"]
     path = npz(x=[[7, 1], [8, 2]])
     assert read_own_test(path) is None
-    assert columns(*stream_table(path, as_text=["1"])) == {"1": ["7", "8"], "2": [1, 2]}
+    assert columns(*stream_table(path)) == {"1": [7, 8], "2": [1, 2]}
 
 
 @pytest.mark.parametrize(
@@ -290,10 +294,14 @@ def test_data_frames_of_every_column_type():
     }
 
 
-def test_reading_needs_neither_pandas_nor_pyarrow(save, tmp_path):
+def test_reading_needs_no_pandas(save, tmp_path):
     duckdb.sql("select 1 as x, 'a' as y").write_parquet(str(tmp_path / "a.parquet"))
     script = (
-        "import sys; sys.modules.update(pandas=None, pyarrow=None)\n"
+        "import sys\n"
+        "class Absent:\n"
+        "    def find_spec(name, *_):\n"
+        "        if name == 'pandas': raise ImportError\n"
+        "sys.meta_path.insert(0, Absent)\n"
         "from dksvd.files.tables import read_table\n"
         "print([len(read_table(path)) for path in sys.argv[1:]])"
     )

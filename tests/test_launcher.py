@@ -23,6 +23,7 @@ def test_every_field_of_a_table_reaches_the_daemon():
                 assert received is None
                 continue
             expected = replace(sent, source="its file", faults=dict.fromkeys(sent.faults, ""))
+            expected = replace(expected, written=dict(sent.written))
             np.testing.assert_equal(asdict(received), asdict(expected))
             assert repr(received) == repr(expected)  # so tuples and dtypes are kept too
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from dksvd.data.table import Table, Texts, find_place, positions, value_key
 from dksvd.errors import Refusal
 from dksvd.records import Record
@@ -14,6 +16,7 @@ class Columns(Record):
     identifiers: tuple[str, ...] = ()  # left out
     image_shape: tuple[int, int, int] | None = None
     numbered: int = 0  # how many columns the files had, if they had no names
+    units: dict[str, str] = {}  # as in Table.units, or FLAG
 
 
 def numbered_columns(table: Table) -> int:
@@ -28,11 +31,10 @@ def column_names(table: Table) -> tuple[str, ...]:
 
 def find_column(table: Table, wanted: str, by_position: bool = True) -> str | None:
     """The table's own spelling of a column given by name or, failing that, by position."""
-    # Text columns first: a label is among them, and a table may have thousands of numbers.
-    for names, counted in (tuple(table.texts), False), (column_names(table), by_position):
-        if (place := find_place(names, wanted, counted)) is not None:
-            return names[place]
-    return None
+    if wanted in table.texts:  # A label is among these, and there may be thousands of numbers.
+        return wanted
+    place = find_place(names := column_names(table), wanted, by_position)
+    return None if place is None else names[place]
 
 
 def need_column(table: Table, wanted: str, option: str) -> str:
@@ -43,9 +45,23 @@ def need_column(table: Table, wanted: str, option: str) -> str:
 
 
 def column_texts(table: Table, name: str) -> Texts:
+    """A column as classes or categories. Plain numbers come in their shortest spelling."""
+    if name in table.texts or name in table.units:
+        return written_texts(table, name)
+    return Texts.of(table.numbers[:, table.number_names.index(name)])
+
+
+def written_texts(table: Table, name: str) -> Texts:
+    """As column_texts, but numbers that were written as text keep it: 010 is not 10."""
     if name in table.texts:
         return table.texts[name]
-    return Texts.of(table.numbers[:, table.number_names.index(name)])
+    numbers = table.numbers[:, table.number_names.index(name)]
+    if name not in table.written:
+        return Texts.of(numbers)
+    cells = table.written[name]
+    codes = np.where(np.isnan(numbers), -1, cells.codes)
+    held = np.bincount(codes + 1, minlength=len(cells.values) + 1)[1:] > 0
+    return Texts(codes, cells.values).only(held)
 
 
 def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:

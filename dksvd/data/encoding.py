@@ -2,11 +2,26 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
+from pydantic import ValidationInfo, field_validator
 
 from dksvd.data.columns import Columns, column_names, column_texts, renamed
-from dksvd.data.table import Table, Texts, is_number, name_key, value_key
+from dksvd.data.table import (
+    FLAG,
+    MISSING_WORDS,
+    TRUTH,
+    Table,
+    Texts,
+    are_flags,
+    comparable,
+    counterparts,
+    described,
+    is_number,
+    value_key,
+)
 from dksvd.errors import DksvdError
 from dksvd.records import Record
 
@@ -26,11 +41,45 @@ class Encoding(Record):
         return len(self.columns.numbers) + sum(map(len, self.categories))
 
     def labels(self, table: Table, column: str, missing: Sequence[str] = ()) -> np.ndarray:
-        return _places(renamed(column_texts(table, column), self.label_map), self.classes, missing)
+        texts = renamed(_cells(table, column, self.classes), self.label_map)
+        return _places(texts, self.classes, missing, flags=True)
+
+    @field_validator("categories", "classes")
+    @classmethod
+    def _merge_flags(cls, names: Any, info: ValidationInfo) -> Any:
+        """Sites may write yes and no in different ways. One spelling of each is kept."""
+        if (columns := info.data.get("columns")) is None:
+            return names
+
+        def merged(column: str | None, values: tuple[str, ...]) -> tuple[str, ...]:
+            if columns.units.get(column) != FLAG or not are_flags(values):
+                return values
+            first = {TRUTH[value_key(value)]: value for value in reversed(values)}
+            return tuple(value for value in values if value in first.values())
+
+        if info.field_name == "classes":
+            return merged(columns.label, names)
+        return tuple(map(merged, chain(columns.texts, repeat(None)), names))
 
 
-def _places(texts: Texts, listed: Sequence[str], missing: Sequence[str] = ()) -> np.ndarray:
+def _cells(table: Table, column: str, listed: Sequence[str]) -> Texts:
+    """If training took a word such as NA for a real value, it is one here too."""
+    texts, real = column_texts(table, column), MISSING_WORDS.intersection(map(value_key, listed))
+    if not real or column not in table.written:
+        return texts
+    cells = table.written[column]
+    cells = cells.only([value_key(value) in real for value in cells.values])
+    codes = np.where(cells.codes < 0, texts.codes, cells.codes + len(texts.values))
+    return Texts(codes, texts.values + cells.values)
+
+
+def _places(
+    texts: Texts, listed: Sequence[str], missing: Sequence[str] = (), flags: bool = False
+) -> np.ndarray:
     place = dict.fromkeys(missing, MISSING) | {value_key(v): n for n, v in enumerate(listed)}
+    if flags and are_flags(listed):
+        by_truth = {TRUTH[value_key(value)]: n for n, value in enumerate(listed)}
+        place = {key: by_truth.get(truth, UNKNOWN) for key, truth in TRUTH.items()} | place
     places = [*(place.get(value_key(value), UNKNOWN) for value in texts.values), MISSING]
     return np.array(places, np.int32)[texts.codes]
 
@@ -41,36 +90,56 @@ class EncodedTable:
     def __init__(self, table: Table, encoding: Encoding) -> None:
         self.table, self.encoding = table, encoding
         agreed = encoding.columns
-        self._order: np.ndarray | None = None
-        self.places: list[np.ndarray] = []  # for each text column
         if agreed.image_shape and table.image_shape not in (None, agreed.image_shape):
             raise DksvdError(
                 f"{table.source} has images of shape {table.image_shape}, "
                 f"but the model takes {agreed.image_shape}"
             )
-        if table.number_names != agreed.numbers:
-            self._order = self._find_numbers()
-        own = {name_key(name): name for name in column_names(table)} if agreed.texts else {}
+        self._order: np.ndarray | None = None
+        self._flags: dict[int, Texts] = {}  # number columns that this table writes as yes and no
+        self.places: list[np.ndarray] = []  # for each text column
+        alike = table.number_names == agreed.numbers
+        if alike and not (agreed.texts or agreed.units or table.units):
+            return
+        wanted = [*agreed.numbers, *agreed.texts]
+        own = counterparts([*wanted, *filter(None, [agreed.label])], column_names(table))
+        if lacking := next((name for name in wanted if name not in own), None):
+            raise DksvdError(f"{table.source} has no column {lacking!r}, which the model needs")
+        place = {name: number for number, name in enumerate(table.number_names)}
+        for number, name in enumerate(agreed.numbers):
+            unit = agreed.units.get(name, "")
+            if own[name] in table.texts:
+                self._flags[number] = self._as_flags(own[name], unit)
+            elif unit or own[name] in table.units:
+                self._require_unit(own[name], table.numbers[:, place[own[name]]], unit)
+        if not alike:
+            self._order = np.array([place.get(own[name], 0) for name in agreed.numbers], int)
         for name, categories in zip(agreed.texts, encoding.categories, strict=True):
-            if name_key(name) not in own:
-                raise self._lacks(name)
-            self.places.append(_places(column_texts(table, own[name_key(name)]), categories))
+            cells = _cells(table, own[name], categories)
+            self.places.append(_places(cells, categories, flags=agreed.units.get(name) == FLAG))
 
-    def _find_numbers(self) -> np.ndarray:
-        place = {name_key(name): number for number, name in enumerate(self.table.number_names)}
-        for name in self.encoding.columns.numbers:
-            if name_key(name) not in place:
-                raise self._lacks(name)
-        return np.array([place[name_key(name)] for name in self.encoding.columns.numbers], int)
-
-    def _lacks(self, name: str) -> DksvdError:
+    def _as_flags(self, name: str, unit: str) -> Texts:
         table = self.table
-        for own, texts in table.texts.items():
-            if name_key(own) == name_key(name):
-                word = next((v for v in texts.values if not is_number(value_key(v))), "text")
-                worded = f"{table.source}: column {own!r} holds {word[:40]!r}, which is no number"
-                return DksvdError(table.faults.get(own, worded))
-        return DksvdError(f"{table.source} has no column {name!r}, which the model needs")
+        texts = table.texts[name]
+        keys = list(map(value_key, texts.values))
+        if (unit == FLAG and set(keys) <= TRUTH.keys()) or (not unit and are_flags(keys)):
+            return Texts(texts.codes, tuple(keys))
+        word = next((v for v in texts.values if not is_number(value_key(v))), "text")
+        worded = f"{table.source}: column {name!r} holds {word[:40]!r}, which is no number"
+        raise DksvdError(table.faults.get(name, worded))
+
+    def _require_unit(self, name: str, numbers: np.ndarray, unit: str) -> None:
+        table = self.table
+        own = table.units.get(name, "")
+        if unit == FLAG:
+            fits = not own and not ((numbers != 0) & (numbers != 1) & ~np.isnan(numbers)).any()
+        else:  # An array can only give a date as its number.
+            fits = comparable(unit, own) or bool(table.label and not own)
+        if not fits and not np.isnan(numbers).all():
+            raise DksvdError(
+                f"{table.source}: column {name!r} holds {described(own)}, "
+                f"but the model takes {described(unit)}"
+            )
 
     def matrix(self, rows: np.ndarray | slice) -> np.ndarray:
         """(rows, width), NaN where missing or unknown. Float64 only if the source needs it.
@@ -78,12 +147,16 @@ class EncodedTable:
         The result may be a view of the table, so it must not be changed.
         """
         numbers = self.table.numbers[rows]
+        numbers = np.ascontiguousarray(numbers, np.result_type(numbers, np.float32))
         if self._order is not None:
+            numbers = numbers if numbers.shape[1] else np.zeros((len(numbers), 1))
             numbers = numbers.take(self._order, axis=1)
-        numbers = numbers.astype(np.result_type(numbers, np.float32), copy=False)
+        for number, flags in self._flags.items():
+            truths = np.array([*map(TRUTH.__getitem__, flags.values), np.nan])
+            numbers[:, number] = truths[flags.codes[rows]]
         spread = [numbers]
         for places, categories in zip(self.places, self.encoding.categories, strict=True):
             place = places[rows, None]
-            flags = np.where(place < 0, np.nan, place == np.arange(len(categories)))
-            spread.append(flags.astype(numbers.dtype))
+            ones = np.where(place < 0, np.nan, place == np.arange(len(categories)))
+            spread.append(ones.astype(numbers.dtype))
         return np.hstack(spread) if self.places else numbers

@@ -8,7 +8,7 @@ import numpy as np
 
 from dksvd.data.columns import Columns
 from dksvd.data.schema import FEW_VALUES, Schema, Variety
-from dksvd.data.table import name_key
+from dksvd.data.table import DATE, DATE_UNITS, FLAG, comparable, counterparts, described, name_key
 from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.limits import MOST_CLASSES, MOST_FEATURES
@@ -25,13 +25,19 @@ class Offer(Record):
     ignored: tuple[str, ...] = ()  # the names in --ignore that match a column here
     image_shape: tuple[int, int, int] | None = None
     numbered: int = 0
+    units: dict[str, str] = {}  # from the schema, for the label and the columns on offer
 
     def require_covers(self, columns: Columns) -> None:
         """A site does not take the coordinator's word that a column is fit to use."""
-        kinds = {name_key(name): kind for name, kind in self.columns.items()}
+        own = counterparts([*columns.numbers, *columns.texts], self.columns)
         used = {"number": columns.numbers, "text": columns.texts}
-        if name_key(columns.label or "") != name_key(self.label or "") or any(
-            kinds.get(name_key(name)) not in (kind, "empty") for kind in used for name in used[kind]
+
+        def offered(name: str, kind: str) -> bool:
+            flag = self.units.get(own.get(name, "")) == FLAG  # It serves as a number too.
+            return name in own and (flag or self.columns[own[name]] in (kind, "empty"))
+
+        if name_key(columns.label or "") != name_key(self.label or "") or not all(
+            offered(name, kind) for kind in used for name in used[kind]
         ):
             raise Refusal("the plan uses a column that this site did not offer")
 
@@ -68,8 +74,8 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
             columns[name] = "identifier" if schema.variety(name) > Variety.CATEGORIES else "text"
         elif kind == "mixed":
             raise Refusal(
-                f"column {name!r} mixes numbers and text: correct it, declare the text with "
-                "--missing, or use --ignore or --categorical"
+                f"column {name!r} mixes numbers and text, or its numbers or dates are unclear: "
+                "correct it, declare the text with --missing, or use --ignore or --categorical"
             ) from schema.private_cause(name)
         else:
             columns[name] = kind
@@ -79,6 +85,9 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
         ignored=tuple(filter(schema.find, job.ignore)),
         image_shape=schema.image_shape,
         numbered=schema.numbered,
+        units={
+            name: unit for name, unit in schema.units.items() if name in columns or name == label
+        },
     )
     if test_schema is not None:
         _require_like(offer, test_schema, [label, group if job.protected else None])
@@ -89,12 +98,13 @@ def _require_like(offer: Offer, test: Schema, roles: list[str | None]) -> None:
     """Without this check, a wrong test file would show only at the last step."""
     if (offer.numbered, offer.image_shape) != (test.numbered, test.image_shape):
         raise Refusal("the test rows do not have the same columns or shape as the training rows")
-    own = {name_key(name): name for name in test.kinds}
-    for name, kind in [*offer.columns.items(), *((name, "text") for name in roles if name)]:
-        found = own.get(name_key(name), "")
+    needed = [*offer.columns.items(), *((name, "text") for name in roles if name)]
+    own = counterparts((name for name, _ in needed), test.kinds)
+    for name, kind in needed:
+        found = own.get(name, "")
         if not found and kind != "identifier":
             raise Refusal(f"the test file has no column {name!r}")
-        if kind == "number" and test.kinds[found] in ("text", "mixed"):
+        if kind == "number" and test.kinds[found] in ("text", "mixed") and found not in test.units:
             fault = f"column {name!r} of the test file holds text, not numbers"
             raise Refusal(fault) from test.private_cause(found)
 
@@ -118,14 +128,29 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
         if not any(name in offer.ignored for offer in offers.values()):
             raise DksvdError(f"no site has a column {name!r}, which --ignore names")
 
-    spelling: dict[str, str] = {}
     kinds: dict[str, dict[str, ColumnKind]] = {}
+    units: dict[str, dict[str, str]] = {}
     for site, offer in offers.items():
-        for name, kind in offer.columns.items():
-            kinds.setdefault(spelling.setdefault(name_key(name), name), {})[site] = kind
+        spelling = counterparts(offer.columns, kinds)
+        for own, kind in offer.columns.items():
+            kinds.setdefault(name := spelling.get(own, own), {})[site] = kind
+            if own in offer.units:
+                units.setdefault(name, {})[site] = offer.units[own]
     chosen: dict[ColumnKind, list[str]] = {"number": [], "text": [], "identifier": [], "empty": []}
+    agreed: dict[str, str] = {}
     for name, at in kinds.items():
-        chosen[_merged_kind(name, at, offers)].append(name)
+        flagged = [site for site, unit in units.get(name, {}).items() if unit == FLAG]
+        if flagged and "number" in at.values():  # Others write 1 and 0.
+            at |= dict.fromkeys(flagged, "number")
+        chosen[kind := _merged_kind(name, at, offers)].append(name)
+        if name in units and (kind == "number" or flagged):
+            agreed[name] = FLAG if kind != "number" else _merged_unit(name, at, units[name])
+    if (
+        first.label
+        and not job.classes
+        and any(o.units.get(o.label or "") == FLAG for o in offers.values())
+    ):
+        agreed[first.label] = FLAG
 
     if not 1 <= (count := len(chosen["number"]) + len(chosen["text"])) <= MOST_FEATURES:
         raise DksvdError(f"there are {count:,} usable columns; the limit is 1 to {MOST_FEATURES:,}")
@@ -137,7 +162,20 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
         identifiers=tuple(chosen["identifier"]),
         image_shape=first.image_shape if whole_images else None,
         numbered=first.numbered,
+        units=agreed,
     )
+
+
+def _merged_unit(name: str, at: dict[str, ColumnKind], units: dict[str, str]) -> str:
+    (site, unit), *_ = units.items()
+    for other in (other for other, kind in at.items() if kind == "number"):
+        if not comparable(unit, units.get(other, "")):
+            raise DksvdError(
+                f"column {name!r} holds {described(unit)} at {site} but "
+                f"{described(units.get(other, ''))} at {other}: write it one way, or use --ignore"
+            )
+    orders = set(units.values()) - {DATE}
+    return unit if unit not in DATE_UNITS else orders.pop() if len(orders) == 1 else DATE
 
 
 def _merged_kind(name: str, at: dict[str, ColumnKind], offers: Mapping[str, Offer]) -> ColumnKind:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from dksvd.data.columns import column_names, column_texts, find_column, numbered_columns
-from dksvd.data.table import Table, value_key
+from dksvd.data.table import FLAG, Table, are_flags, value_key
 from dksvd.errors import DksvdError, Refusal
 from dksvd.limits import MOST_CATEGORIES, MOST_CLASSES
 
@@ -51,6 +51,13 @@ class Schema:
             else ("empty" if name in empty else "number")
             for name in column_names(table)
         }
+
+    @cached_property
+    def units(self) -> dict[str, str]:
+        """Which columns hold dates, percentages, money, or words for yes and no."""
+        flags = [name for name, texts in self._table.texts.items() if are_flags(texts.values)]
+        own = {name: unit for name, unit in self._table.units.items() if name in self.kinds}
+        return own | dict.fromkeys(flags, FLAG)
 
     def find(self, wanted: str) -> str | None:
         return find_column(self._table, wanted)

@@ -2,15 +2,26 @@
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from functools import lru_cache
+from itertools import compress
 
 import numpy as np
 
 ARRAY_LABEL = "y"
 """The label column of an .npz file or of arrays. Their features are named "1", "2", …"""
+
+MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
+DATE, DAY_FIRST, MONTH_FIRST = DATE_UNITS = "date", "day-first", "month-first"
+"""The units of a column of dates. The last two record how 01/02/2024 was read."""
+
+FLAG = "flag"
+"""The unit of a column that says yes or no."""
+
+TRUTH = {"1": 1, "true": 1, "yes": 1, "t": 1, "y": 1, "0": 0, "false": 0, "no": 0, "f": 0, "n": 0}
 
 
 def name_key(name: str) -> str:
@@ -21,11 +32,24 @@ def name_key(name: str) -> str:
 def find_place(names: Sequence[str], wanted: str, by_position: bool = True) -> int | None:
     """Where a column is, by name or else by position among the named ones: 1 is first, -1 last."""
     key, places = name_key(wanted), [place for place, name in enumerate(names) if name]
-    for place in places:
-        if name_key(names[place]) == key:
-            return place
+    if wanted.strip() and wanted.strip() in names:
+        return names.index(wanted.strip())
+    if alike := [place for place in places if name_key(names[place]) == key]:
+        return alike[0] if len(alike) == 1 else None  # RATE names neither Rate nor rate.
     position = int(key) if by_position and key.removeprefix("-").isdecimal() else 0
     return places[position - (position > 0)] if 1 <= abs(position) <= len(places) else None
+
+
+def counterparts(wanted: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    """Each wanted column's own name. Case counts only where it tells two columns apart."""
+    wanted, own = set(wanted), set(own)
+    if wanted <= own:
+        return {name: name for name in wanted}
+    keys = {name: name_key(name) for name in wanted | own}
+    asked, held = (Counter(keys[name] for name in names) for names in (wanted, own))
+    sole = {keys[name]: name for name in own if asked[keys[name]] == held[keys[name]] == 1}
+    found = {name: name if name in own else sole.get(keys[name]) for name in wanted}
+    return {name: match for name, match in found.items() if match is not None}
 
 
 def value_key(value: object) -> str:
@@ -40,14 +64,40 @@ def value_key(value: object) -> str:
     return str(int(number)) if number == int(number) else f"{number.normalize():f}"
 
 
+def are_flags(values: Collection[str]) -> bool:
+    """Whether all say yes or no. A letter counts only beside its opposite: F may be a sex."""
+    keys = set(map(value_key, values)) if len(values) <= 4 * len(TRUTH) else set()
+    paired = all((yes in keys) == (no in keys) for yes, no in ("tf", "yn"))
+    return bool(keys) and keys <= TRUTH.keys() and paired
+
+
 def is_number(key: str) -> bool:
     """Whether a value_key is that of a number."""
     return key.isascii() and key.removeprefix("-").replace(".", "", 1).isdecimal()
 
 
+def comparable(unit: str, other: str) -> bool:
+    """Plain numbers, whose unit is "", may be money or percentages without their sign."""
+    if unit in DATE_UNITS or other in DATE_UNITS:
+        return unit in DATE_UNITS and other in DATE_UNITS
+    return unit == other or not (unit and other)
+
+
+def described(unit: str) -> str:
+    words = {"": "plain numbers", FLAG: "yes or no", "%": "percentages"}
+    return "dates" if unit in DATE_UNITS else words.get(unit, f"amounts in {unit}")
+
+
+def code_values(codes: Iterable[float]) -> list[float]:
+    """The numbers that missing-value codes match: -999.9 is another number once in float32."""
+    exact = list(codes)
+    return exact + [float(np.float32(code)) for code in exact if code % 1]
+
+
 def largest_magnitude(numbers: np.ndarray) -> float:
     """Of real numbers, without a copy of them. NaN does not count."""
-    return max(np.fmax.reduce(numbers, None, initial=0), -np.fmin.reduce(numbers, None, initial=0))
+    top, bottom = (end.reduce(numbers, None, initial=0) for end in (np.fmax, np.fmin))
+    return max(float(top), -float(bottom))
 
 
 @lru_cache(4)
@@ -74,6 +124,33 @@ class Texts:
         blank = np.array([not value.strip() for value in values], bool)
         return Texts(np.where(blank[codes], -1, codes), values)
 
+    def take(self, rows: np.ndarray | slice) -> "Texts":
+        return Texts(self.codes[rows], self.values)
+
+    def only(self, kept: Sequence[bool] | np.ndarray) -> "Texts":
+        """The column with all other values missing."""
+        places = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1).astype(np.int32)
+        return Texts(places[self.codes], tuple(compress(self.values, kept)))
+
+
+class Written(Mapping[str, Texts]):
+    """Columns that are worked out when first asked for, since few ever are."""
+
+    def __init__(self, names: Collection[str], find: Callable[[str], Texts]) -> None:
+        self._names, self._find = names, lru_cache(4)(find)
+
+    def __getitem__(self, name: str) -> Texts:
+        return self._find(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -89,21 +166,30 @@ class Table:
     # Why a column cannot serve as numbers, naming the file, row and value. It is raised only if a
     # job uses the column, and never sent to a peer.
     faults: dict[str, str] = field(default_factory=dict)
+    # For number columns that were not plain numbers: one of DATE_UNITS, "%" or a currency.
+    units: dict[str, str] = field(default_factory=dict)
+    # The stripped cells of each column that the source did not type as numbers, with only the
+    # empty ones missing. Here 010 is not 10, and NA is still there.
+    written: Mapping[str, Texts] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def take(self, rows: np.ndarray | slice) -> "Table":
-        texts = {name: Texts(text.codes[rows], text.values) for name, text in self.texts.items()}
-        return replace(self, numbers=self.numbers[rows], texts=texts)
+        texts, cells = {name: text.take(rows) for name, text in self.texts.items()}, self.written
+        written = Written(cells, lambda name: cells[name].take(rows))
+        return replace(self, numbers=self.numbers[rows], texts=texts, written=written)
 
     def renamed(self, new: dict[str, str]) -> "Table":
+        old = {new.get(name, name): name for name in self.written}
         return replace(
             self,
             number_names=tuple(new.get(name, name) for name in self.number_names),
             texts={new.get(name, name): texts for name, texts in self.texts.items()},
             order=tuple(new.get(name, name) for name in self.order),
             faults={new.get(name, name): fault for name, fault in self.faults.items()},
+            units={new.get(name, name): unit for name, unit in self.units.items()},
+            written=Written(old, lambda name: self.written[old[name]]),
         )
 
 

@@ -3,21 +3,21 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
 
 from dksvd import limits
-from dksvd.data.table import Table, Texts, table_from_arrays
+from dksvd.data.table import Table, table_from_arrays
 from dksvd.errors import DksvdError
-from dksvd.files import source
-from dksvd.files.gather import Column
-from dksvd.files.notation import Notation
-from dksvd.files.reading import Reading, place_of
+from dksvd.files.notation import MissingCodes, Notation
+from dksvd.files.reading import Reading, codes_by_column
+from dksvd.files.source import check_length
 
 CHANNEL_COUNTS = (1, 3, 4)
 CHECKED_AT_ONCE = 2**22
@@ -31,28 +31,13 @@ def read_npz(path: Path, reading: Reading, part: str) -> Table:
                 f"{path.name} holds the arrays [{', '.join(archive)}]. "
                 f"Save the rows as x and the labels as y, or as x_{part} and y_{part}."
             )
+        _check_header(archive, f"x{suffix}", f"{path.name}: x{suffix}")
         x = _checked_rows(np.asarray(archive[f"x{suffix}"]), f"{path.name}: x{suffix}")
         y = None
         if f"y{suffix}" in archive:
             y = checked_labels(archive[f"y{suffix}"], len(x), f"{path.name}: y{suffix}")
     table = table_from_arrays(x, y, path.name)
     return _without_codes(table, reading) if reading.missing else table
-
-
-def stream_npz(path: Path, reading: Reading, part: str, as_text: Sequence[str]) -> Iterator[Table]:
-    table = read_npz(path, reading, part)
-    places = {place_of(column, table.order, table.source) for column in as_text}
-    features = len(table.number_names)
-    moved = sorted(place for place in places if place < features)
-    names = tuple(name for place, name in enumerate(table.number_names) if place not in moved)
-    step = max(1, source.BLOCK_CELLS // features)
-    for start in range(0, len(table), step):
-        block = table.take(slice(start, start + step))
-        if moved:
-            texts = {table.order[place]: Texts.of(block.numbers[:, place]) for place in moved}
-            numbers = np.delete(block.numbers, moved, axis=1)
-            block = replace(block, numbers=numbers, number_names=names, texts=block.texts | texts)
-        yield block
 
 
 def holds_own_test(path: Path) -> bool:
@@ -99,34 +84,43 @@ def _opened(path: Path) -> Iterator[NpzFile]:
 
 def _without_codes(table: Table, reading: Reading) -> Table:
     """Integers have no NaN, so they are widened if a code occurs among them."""
-    codes = reading.missing_codes(table.order, table.source)
+    codes = codes_by_column(reading.missing, table.order, table.source)
     numbers, texts = table.numbers, dict(table.texts)
     for place, name in enumerate(table.order):
-        column = Column(Notation("."), codes[place])
+        missing = MissingCodes(codes[place], reading.not_missing, Notation("."))
         if name in texts:
-            texts[name], _ = column.without_missing(texts[name])
+            texts[name] = texts[name].only([v.strip() not in missing for v in texts[name].values])
             continue
-        for code in column.missing_numbers:
+        for code in missing.numbers:
             if (hits := numbers[:, place] == code).any():
                 numbers = numbers.astype(np.promote_types(numbers.dtype, np.float32), copy=False)
                 numbers[hits, place] = np.nan
     return replace(table, numbers=numbers, texts=texts)
 
 
-def _checked_rows(x: np.ndarray, where: str) -> np.ndarray:
-    if x.dtype.kind not in "biuf":
-        raise DksvdError(f"{where} holds {x.dtype} values, but must hold real numbers.")
-    if not 2 <= x.ndim <= 4:
+def _check_header(archive: NpzFile, key: str, where: str) -> None:
+    """The shape is checked before anything is unpacked."""
+    assert archive.zip is not None
+    with archive.zip.open(f"{key}.npy" if f"{key}.npy" in archive.zip.namelist() else key) as file:
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if dtype.kind not in "biufO":  # NumPy refuses objects by itself.
+        raise DksvdError(f"{where} holds {dtype} values, but must hold real numbers.")
+    if not 2 <= len(shape) <= 4:
         raise DksvdError(
-            f"{where} has shape {x.shape}. "
+            f"{where} has shape {shape}. "
             "Give (rows, features), or images as (rows, height, width[, channels])."
         )
-    if not x.size:
-        raise DksvdError(f"{where} is empty: its shape is {x.shape}.")
-    if (features := math.prod(x.shape[1:])) > limits.MOST_FEATURES:
+    if not math.prod(shape):
+        raise DksvdError(f"{where} is empty: its shape is {shape}.")
+    if (features := math.prod(shape[1:])) > limits.MOST_FEATURES:
         raise DksvdError(
             f"{where} has {features:,} values a row; the limit is {limits.MOST_FEATURES:,}."
         )
+    check_length(shape[0], where)
+
+
+def _checked_rows(x: np.ndarray, where: str) -> np.ndarray:
     if x.ndim == 4 and x.shape[1] in CHANNEL_COUNTS and x.shape[3] not in CHANNEL_COUNTS:
         x = np.moveaxis(x, 1, 3)
     if x.dtype.kind == "f":

@@ -1,91 +1,116 @@
-"""CSV and its kin. The csv module finds the cells, and DuckDB turns them into numbers.
+"""CSV and its kin, parsed by Arrow.
 
-DuckDB's own CSV reader is not used: it drops the rows after an unclosed quote without a word, and
-cannot say which line a row came from.
+Arrow's parser takes an unclosed quote without a word and cannot say which line a row came from.
+So a block goes to the csv module unless each of its lines is one complete row.
 """
 
 import csv
 import gzip
+import io
+import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
+from dksvd import limits
 from dksvd.errors import DksvdError
 from dksvd.files import source
-from dksvd.files.layout import Layout, Record, find_layout, head_of
-from dksvd.files.notation import Notation, settle
+from dksvd.files.layout import Layout, Record, filled, find_layout, head_of
 from dksvd.files.reading import Reading
-from dksvd.files.source import Block, Source
+from dksvd.files.source import Batch, Source
 
 SEPARATORS = "\t;|,"
 """The comma loses ties, because it is also a decimal mark."""
 
-SAMPLED_LINES = 50
+SAMPLED_LINES, SAMPLED_CHARACTERS = 50, 2**16
+HEAD_LINES = 100_000
+"""The table must start within so many lines."""
+
 CHARACTERS_A_CELL = 4
-JOINT = "\0"
-CAST = "select try_cast(cell as double) as x from (select unnest(string_split(?, chr(0))) as cell)"
-"""Without the subquery, each cell that is not a number takes hundreds of times as long."""
+ROWS_A_BLOCK = 256
+"""Each column of a block has a fixed cost, so a very wide table needs larger blocks."""
 
 
 def open_delimited(path: Path, reading: Reading) -> Source:
-    with _opened(path) as file:
-        separator = reading.separator or _separator(file)
+    with _opened(path, reading) as file:
+        separator = reading.separator or _separator(islice(_lines(file, path.name), HEAD_LINES))
         file.seek(0)
-        head = head_of(_records(file, separator, 0, path.name), path.name)
+        lines = islice(_lines(file, path.name), HEAD_LINES)
+        head = head_of(_records(lines, separator, 0, path.name), path.name)
     layout = find_layout(head, reading, path.name)
-    texts = (text for _, text in _joined_cells(path, separator, layout))
-    marked = (text.split(JOINT) for text in texts if "." in text or "," in text)
-    # Where semicolons separate, 1.234 is as likely to be a thousand as a fraction.
-    notation = settle(reading.decimal, marked, None if separator == ";" else ".")
     return Source(
-        path.name, layout.names, notation, lambda: _blocks(path, separator, layout, notation)
+        path.name,
+        layout.names,
+        lambda: source.ahead(_batches(path, reading, separator, layout)),
+        # Where semicolons separate, 1.234 is as likely to be a thousand as a fraction.
+        usual_mark=None if separator == ";" else ".",
     )
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def _opened(path: Path, reading: Reading) -> Iterator[TextIO]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding=reading.encoding or "utf-8") as file:
             yield file
     except UnicodeError:
         raise DksvdError(
-            f"{path.name} is not UTF-8 text. Save it as CSV in UTF-8, or as .xlsx or .parquet."
+            f"{path.name} is not {reading.encoding or 'UTF-8'} text. Name its encoding with "
+            "--encoding, such as cp1252 or utf-16, or save it as CSV in UTF-8."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise DksvdError(f"{path.name} is damaged ({error}). Compress it again.") from None
 
 
-def _separator(file: TextIO) -> str:
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    while line := file.readline(limits.MOST_LINE_CHARACTERS + 1):
+        if len(line) > limits.MOST_LINE_CHARACTERS:
+            raise DksvdError(
+                f"{name} has too long a line; "
+                f"the limit is {limits.MOST_LINE_CHARACTERS:,} characters."
+            )
+        if "\0" in line:
+            raise UnicodeError
+        yield line
+
+
+def _separator(file: Iterable[str]) -> str:
     """The one that splits most of the first lines into equally many cells."""
-    lines = list(islice(filter(str.strip, file), SAMPLED_LINES))
-    if any(JOINT in line for line in lines):
-        raise UnicodeError
+    lines: list[str] = []
+    for line in islice(filter(str.strip, file), SAMPLED_LINES):
+        lines.append(line.removeprefix("\ufeff"))
+        if len(lines) > 8 and sum(map(len, lines)) > SAMPLED_CHARACTERS:
+            break
 
     def agreeing(separator: str) -> int:
         widths: Counter[int] = Counter()
+        holding = (line for line in lines if separator in line or '"' in line)
         with suppress(csv.Error):  # The reading proper reports it, with its row.
-            widths.update(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
+            widths.update(map(len, csv.reader(holding, delimiter=separator, skipinitialspace=True)))
         return max((count for width, count in widths.items() if width > 1), default=0)
 
-    best = max(SEPARATORS, key=agreeing)
-    if 2 * agreeing(best) <= len(lines) and agreeing(" ") > max(agreeing(best), len(lines) / 2):
+    votes = {separator: agreeing(separator) for separator in SEPARATORS}
+    best = max(votes, key=votes.__getitem__)
+    if 2 * votes[best] <= len(lines) and agreeing(" ") > max(votes[best], len(lines) / 2):
         return " "
-    return best if agreeing(best) else ","
+    return best if votes[best] else ","
 
 
 def _records(
     lines: Iterable[str], separator: str, before: int, name: str, stop: float = np.inf
 ) -> Iterator[Record]:
     """The rows that start within `stop` lines, then an empty one for the line after them."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    unmarked = (line.removeprefix("\ufeff") for line in lines)
+    reader = csv.reader(unmarked, delimiter=separator, skipinitialspace=True, strict=True)
     row = before + 1
     try:
         for cells in reader:
@@ -101,62 +126,74 @@ def _records(
     yield row, []
 
 
-def _joined_cells(
-    path: Path, separator: str, layout: Layout
-) -> Iterator[tuple[Sequence[int], str]]:
-    """Blocks of rows as their row numbers, and all their cells in one string."""
-    width, padding = len(layout.names), f"{separator} \t\n\u00a0"
-    with _opened(path) as file:
-        done = sum(1 for _ in islice(file, layout.first_row - 1))
-        while lines := file.readlines(source.BLOCK_CELLS * CHARACTERS_A_CELL):
-            text = "".join(lines)
-            if JOINT in text:
+def _batches(path: Path, reading: Reading, separator: str, layout: Layout) -> Iterator[Batch]:
+    size = CHARACTERS_A_CELL * max(source.BLOCK_CELLS, ROWS_A_BLOCK * len(layout.names))
+    with _opened(path, reading) as file:
+        lines = _lines(file, path.name)
+        done = sum(1 for _ in islice(lines, layout.first_row - 1))
+        while text := file.read(size) + next(lines, ""):
+            if "\0" in text:
                 raise UnicodeError
-            regular = (line.count(separator) == width - 1 and line.strip(padding) for line in lines)
-            if '"' not in text and separator != " " and not layout.unnamed and all(regular):
-                text = text.removesuffix("\n").replace("\n", JOINT).replace(separator, JOINT)
-                yield range(done + 1, done + 1 + len(lines)), text
-                done += len(lines)
-                continue
-            # A quoted cell may run on past the block's last line.
-            rows, joined = [], []
-            for row, cells in _records(chain(lines, file), separator, done, path.name, len(lines)):
-                if cells and (cells[0].strip() or "".join(cells).strip()):
-                    rows.append(row)
-                    joined.append(JOINT.join(layout.fitted(row, cells)))
-            done = row - 1
-            if rows:
-                yield rows, JOINT.join(joined)
+            if table := _parsed(text, separator, layout):
+                batch, done = _without_blank_rows(table, done), done + len(table)
+            else:
+                # A quoted cell may run on past the block's last line.
+                block = list(io.StringIO(text))
+                records = list(
+                    _records(chain(block, lines), separator, done, path.name, len(block))
+                )
+                kept, done = list(filled(records)), records[-1][0] - 1
+                cells = zip(*(layout.fitted(*record) for record in kept), strict=True)
+                columns = [pa.array(column, pa.string()) for column in cells]
+                batch = Batch(np.array([row for row, _ in kept]).tolist(), columns)
+            source.check_length(done, path.name)
+            if len(batch.rows):
+                yield batch
 
 
-def _blocks(path: Path, separator: str, layout: Layout, notation: Notation) -> Iterator[Block]:
-    """DuckDB converts each block while the next is being split."""
-    with source.connect() as database, ThreadPoolExecutor(1) as caster:
-        # The optimiser would work the whole query out as a constant, which is four times slower.
-        database.execute("pragma disable_optimizer")
+def _parsed(text: str, separator: str, layout: Layout) -> pa.RecordBatch | None:
+    """A row of strings for each line, or None if the lines are not as regular as that."""
+    if separator == " " or not separator.isascii():
+        return None
+    data = pa.py_buffer(text.encode())
+    if '"' in text and not _quotes_are_plain(data, separator):
+        return None
+    names = [str(place) for place in range(layout.width)]
+    try:
+        table = arrow_csv.read_csv(
+            data,
+            arrow_csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(
+                check_utf8=False,  # Python has just encoded it.
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    [batch] = table.combine_chunks().to_batches()
+    spare = (*layout.unnamed, *range(len(layout.names), layout.width))
+    if any(batch[place].null_count < len(batch) for place in spare):
+        return None
+    return batch.select(range(len(layout.names))) if spare else batch
 
-        def convert(rows: Sequence[int], text: str) -> Block:
-            numbers = database.execute(CAST, [notation.for_casting(text)]).fetchnumpy()["x"]
-            return _block(rows, np.ma.filled(numbers, np.nan).reshape(len(rows), -1), text)
 
-        pending = None
-        for rows, text in _joined_cells(path, separator, layout):
-            ready, pending = pending, caster.submit(convert, rows, text)
-            if ready:
-                yield ready.result()
-        if pending:
-            yield pending.result()
+def _quotes_are_plain(data: pa.Buffer, separator: str) -> bool:
+    """Whether every quote belongs to a cell that opens and closes within one line."""
+    between = re.escape(separator) + r"\n"
+    cell = rf'(?:"(?:[^"\n]|"")*"|[^"{between}]*)'
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int32))
+    whole = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, data])
+    return pc.match_substring_regex(whole, rf"^{cell}(?:[{between}]{cell})*$")[0].as_py()
 
 
-def _block(rows: Sequence[int], numbers: np.ndarray, text: str) -> Block:
-    """Most cells are plain numbers, so only those that are asked for become strings."""
-    written = np.frombuffer(f"{JOINT}{text}{JOINT}".encode(), np.uint8)
-    joints = np.flatnonzero(written == 0)
-    starts, ends = (places.reshape(numbers.shape) for places in (joints[:-1], joints[1:]))
-
-    def cells(place: int, picked: np.ndarray | slice) -> list[str]:
-        first, sizes = starts[picked, place], ends[picked, place] - starts[picked, place]
-        wanted = np.arange(sizes.sum()) + np.repeat(first - (sizes.cumsum() - sizes), sizes)
-        return written[wanted].tobytes().decode().split(JOINT)[1:]
-
-    return Block(rows, numbers, cells)
+def _without_blank_rows(batch: pa.RecordBatch, done: int) -> Batch:
+    blank, columns = np.ones(len(batch), bool), batch.columns
+    for column in columns:
+        blank &= pc.utf8_is_space(column).to_numpy(zero_copy_only=False) != False  # noqa: E712
+        if not blank.any():
+            return Batch(range(done + 1, done + 1 + len(batch)), columns)
+    kept = np.flatnonzero(~blank)
+    return Batch(done + 1 + kept, batch.take(kept).columns)  # type: ignore[arg-type]

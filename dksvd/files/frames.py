@@ -15,10 +15,8 @@ from dksvd.data.table import (
 )
 from dksvd.errors import DksvdError
 from dksvd.files.arrays import checked_labels
-from dksvd.files.gather import Gatherer
-from dksvd.files.notation import Notation
 from dksvd.files.reading import Reading
-from dksvd.files.source import Source, check_names, typed_block
+from dksvd.files.source import Array, Source, checked_names, numbered
 
 NAME = "the data frame"
 
@@ -40,13 +38,14 @@ def table_from_frame(frame: Any, y: Any = None) -> Table:
     """Cells are read as a file's would be, so a model takes a frame and its CSV alike."""
     if not frame.size:
         raise DksvdError(f"The data frame is empty: its shape is {frame.shape}.")
-    names = tuple(str(name).strip() for name in frame.columns)
-    check_names(names, NAME)
-    block = typed_block(0, [_masked(column) for _, column in frame.items()])
-    table = Gatherer(Source(NAME, names, Notation("."), lambda: iter([block])), Reading()).whole()
+    from dksvd.files.gather import Gatherer
+
+    columns = [_arrow(column) for _, column in frame.items()]
+    source = Source(NAME, checked_names(frame.columns, NAME), lambda: numbered([columns]))
+    table = Gatherer(source, Reading()).whole()
 
     label = ARRAY_LABEL
-    while label in map(name_key, names):  # A feature may be called y too.
+    while label in map(name_key, table.order):  # A feature may be called y too.
         label += "_"
     if y is None:
         return replace(table, label=label)
@@ -55,13 +54,16 @@ def table_from_frame(frame: Any, y: Any = None) -> Table:
     return replace(table, texts=texts, label=label, order=(*table.order, label))
 
 
-def _masked(column: Any) -> np.ndarray:
+def _arrow(column: Any) -> Array:
+    import pyarrow as pa
+
+    absent = column.isna().to_numpy()
     if column.dtype.kind in "iuf":
         kind = getattr(column.dtype, "numpy_dtype", None) or column.to_numpy().dtype
-        values = column.to_numpy(kind, na_value=0)
-    else:
-        values = column.to_numpy(object)
-    return np.ma.array(values, mask=column.isna().to_numpy())
+        return pa.array(column.to_numpy(kind, na_value=0), mask=absent)
+    if column.dtype.kind == "M" and isinstance(column.dtype, np.dtype):
+        return pa.array(column.to_numpy(), mask=absent)
+    return pa.array(list(map(str, column.to_numpy(object))), pa.string(), mask=absent)
 
 
 def _filled(y: Any) -> np.ndarray:

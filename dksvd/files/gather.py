@@ -1,188 +1,179 @@
-"""Blocks of cells become a Table: each column turns out to be numbers or text."""
+"""Arrow batches become a Table. Every format is read through here."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain, islice
 
 import numpy as np
 
-from dksvd.data.table import Table, Texts, largest_magnitude, value_key
+from dksvd.data.table import DATE, DATE_UNITS, Table, Texts, Written, largest_magnitude
 from dksvd.errors import DksvdError
-from dksvd.files.faults import refuse_totals, stray_text
-from dksvd.files.notation import EXACT_BELOW, Notation, is_missing
-from dksvd.files.reading import Reading
-from dksvd.files.source import ALL_ROWS, Block, Source
-
-FLOAT64_CELLS = 2**25
-"""A larger table is float32, unless that would change an integer."""
-
-
-class Column:
-    """Reads one column's cells, under the file's notation and the owner's missing-value codes."""
-
-    def __init__(self, notation: Notation, codes: Sequence[str]) -> None:
-        self.notation = notation
-        self.keys = {value_key(code) for code in codes}
-        values = (notation.number(code.strip()) or _plain(code) for code in codes)
-        self.missing_numbers = [value for value in values if value is not None]
-
-    def value(self, text: str) -> float | None:
-        """A stripped cell's number, NaN if it is missing, or None if it is text."""
-        number = self.notation.number(text)
-        if number is not None:
-            return math.nan if number in self.missing_numbers else number
-        missing = is_missing(text) or (self.keys and value_key(text) in self.keys)
-        return math.nan if missing else None
-
-    def complete(self, block: Block, place: int) -> bool:
-        """Fills in the numbers that are not plainly written. False if a cell is text."""
-        numbers = block.numbers[:, place]
-        unread = np.flatnonzero(np.isnan(numbers))
-        texts = block.cells(place, unread)
-        values = {}
-        for text in set(texts):
-            values[text] = self.value(text.strip())
-            if values[text] is None:
-                return False
-        numbers[unread] = [values[text] for text in texts]
-        return True
-
-    def without_missing(self, written: Texts) -> tuple[Texts, list[float | None]]:
-        """The column without its missing values, and the number that each value spells."""
-        values = [self.value(text) for text in written.values]
-        kept = np.array([value is None or not math.isnan(value) for value in values], bool)
-        return _only(written, kept), [v for v, keep in zip(values, kept, strict=True) if keep]
+from dksvd.files import casts
+from dksvd.files.cells import Measured, Stray, interpret, refuse_totals
+from dksvd.files.dates import date_fields, seconds
+from dksvd.files.notation import EXACT_BELOW, MissingCodes, Notation, settle
+from dksvd.files.reading import Reading, codes_by_column
+from dksvd.files.source import Array, Batch, Source, check_length
+from dksvd.files.spill import Matrix, NeedsFloat64, Spool
 
 
-@dataclass
-class _Found:
-    """A text column while it is read."""
-
-    places: dict[str, int] = field(default_factory=dict)
-    codes: list[np.ndarray] = field(default_factory=list)
-
-    def add(self, cells: Sequence[str]) -> None:
-        places = self.places
-        codes = {
-            cell: places.setdefault(cell.strip(), len(places)) for cell in dict.fromkeys(cells)
-        }
-        self.codes.append(np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells)))
-
-    def texts(self) -> Texts:
-        return Texts(np.concatenate(self.codes), tuple(self.places))
+class _NeedsText(Exception):
+    """A column of a number type holds infinity, or an integer that float64 would change."""
 
 
 class Gatherer:
-    """Reads a source, and remembers which columns have turned out to be text."""
+    """Arrow casts the plain columns as batches arrive. The others are interpreted at the end."""
 
-    def __init__(self, source: Source, reading: Reading, as_written: Collection[int] = ()) -> None:
-        self.source = source
-        codes = reading.missing_codes(source.columns, source.name)
-        self.columns = [Column(source.notation, own) for own in codes]
-        self.as_written = set(as_written)
-        self.text_places = set(as_written)
-        self.needs_float64 = False
+    def __init__(self, source: Source, reading: Reading, narrow: bool = True) -> None:
+        self.source, self.narrow = source, narrow
         self.named = [place for place, name in enumerate(source.columns) if name]
         if not self.named:
             raise DksvdError(f"{source.name} has no named column.")
+        check_length(source.length, source.name)
+        self.codes = codes_by_column(reading.missing, source.columns, source.name)
+        self.real = codes_by_column(reading.not_missing, source.columns, source.name)
+        self.date_order: dict[int, str | None] = dict.fromkeys(self.named, reading.dates)
+        self.as_text: set[int] = set()
+        known = Notation(reading.decimal, True) if reading.decimal else source.notation
+        self.settled = known is not None
+        self._use(known or Notation(source.usual_mark))
 
     def whole(self) -> Table:
-        table = self._table(self.source.blocks())
-        if table is None:  # The first pass has learnt what each column needs.
-            table = self._table(self.source.blocks())
-        if table is None:
-            raise DksvdError(f"{self.source.name} has no rows of data.")
-        refuse_totals(table)
-        return table
+        while True:
+            with suppress(_NeedsText):
+                try:
+                    table = self._table(self.source.batches(), self.source.length)
+                except NeedsFloat64:
+                    self.narrow = False
+                    continue
+                refuse_totals(table)
+                return table
 
     def stream(self) -> Iterator[Table]:
         table = None
-        for block in self.source.blocks():
-            table = self._table([block])
-            assert table is not None  # A first block is never stored wrongly.
-            self.text_places -= {at for at in self.named if self.source.columns[at] in table.faults}
+        for batch in self.source.batches():
+            try:
+                table = self._table([batch])
+            except _NeedsText:
+                table = self._table([batch])
             yield table
         if table is None:
             raise DksvdError(f"{self.source.name} has no rows of data.")
 
-    def _table(self, blocks: Iterable[Block]) -> Table | None:
-        """None without rows, or if a later block shows that earlier ones were stored wrongly."""
-        rows: list[np.ndarray] = []
-        stale = False
-        for block in blocks:
-            self._read_numbers(block)
-            if not rows:
-                found = {place: _Found() for place in sorted(self.text_places)}
-                places = [place for place in self.named if place not in found]
-                numbers: np.ndarray = np.empty((0, len(places)))
-            rows.append(np.asarray(block.rows))
-            new = block.numbers[:, places] if len(places) < len(self.columns) else block.numbers
-            self.needs_float64 = self.needs_float64 or not _fits_float32(new)
-            narrowed = numbers.dtype == np.float32
-            stale = len(found) < len(self.text_places) or (narrowed and self.needs_float64)
-            if stale:
-                continue
-            if numbers.size + new.size > FLOAT64_CELLS and not self.needs_float64:
-                numbers = numbers.astype(np.float32, copy=False)
-            # Growing in place spares a second copy of the table.
-            numbers.resize((len(numbers) + len(new), len(places)), refcheck=False)
-            numbers[-len(new) :] = new
-            for place, column in found.items():
-                column.add(block.cells(place, ALL_ROWS))
-        if stale or not rows:
-            return None
-        return self._finished(numbers, places, found, np.concatenate(rows))
+    def _use(self, notation: Notation) -> None:
+        self.notation = notation
+        shared = cache(lambda codes, real: MissingCodes(codes, real, notation))
+        self.missing: list[MissingCodes] = list(map(shared, self.codes, self.real))
 
-    def _read_numbers(self, block: Block) -> None:
-        """Completes the block's numbers, and notes the columns that hold text."""
-        numbers = block.numbers
-        if largest_magnitude(numbers) >= EXACT_BELOW:
-            numbers[np.abs(numbers) >= EXACT_BELOW] = np.nan
-        unread = np.isnan(numbers).any(axis=0)
-        for place in self.named:
-            if place in self.text_places:
-                continue
-            column, values = self.columns[place], numbers[:, place]
-            if unread[place] and not column.complete(block, place):
-                self.text_places.add(place)
-            elif column.missing_numbers:
-                values[np.isin(values, column.missing_numbers)] = np.nan
+    def _settle(self, columns: list[Array]) -> None:
+        """The decimal mark is decided once, at the first batch where it matters."""
+        marked = casts.marked_numbers(columns)
+        if (first := next(marked, None)) is not None:
+            everywhere = (casts.marked_numbers(batch.columns) for batch in self.source.batches())
+            found = settle(chain([first], marked)) or settle(chain.from_iterable(everywhere))
+            self.settled = True
+            self._use(found or self.notation)
+
+    def _table(self, batches: Iterable[Batch], length: int = 0) -> Table:
+        rows: list[Sequence[int]] = []
+        spool = Spool()
+        for batch in batches:
+            check_length(batch.rows[-1], self.source.name)
+            columns = {at: batch.columns[at] for at in self.named}
+            if not self.settled:
+                self._settle(list(columns.values()))
+            columns |= {at: casts.as_strings(columns[at]) for at in self.as_text}
+            if not rows:
+                worded = [at for at in self.named if not casts.is_number(columns[at].type)]
+                units = {at: DATE for at in worded if casts.is_date(columns[at].type)}
+                casters = {at: casts.Caster() for at in worded if at not in units}
+                plain, failed = self.named, set[int]()
+            cast = {}
+            for at in (at for at in plain if at not in failed):
+                if (numbers := self._cast(at, columns[at], casters.get(at))) is None:
+                    failed.add(at)
+                else:
+                    cast[at] = numbers
+            if any(at not in casters for at in failed):
+                self.as_text |= failed - casters.keys()
+                raise _NeedsText
+            if not rows:
+                plain = [at for at in plain if at not in failed]
+                matrix = Matrix(np.float64, self.narrow, length * len(plain))
+            rows.append(batch.rows)
+            blank = np.zeros(len(batch.rows))
+            matrix.append([cast.get(at, blank) for at in plain], len(blank))
+            spool.append([columns[at] for at in worded])
+        if not rows:
+            raise DksvdError(f"{self.source.name} has no rows of data.")
+        units |= {at: DATE for at in casters if casters[at].unit == DATE and at not in failed}
+        parts = dict(zip(worded, zip(*spool.finish(), strict=True), strict=True))
+        return self._finished(matrix, plain, parts, sorted(failed), units, rows)
+
+    def _cast(self, at: int, column: Array, caster: casts.Caster | None) -> np.ndarray | None:
+        numbers = caster.cast(column, self.missing[at]) if caster else casts.as_numbers(column)
+        if numbers is None or largest_magnitude(numbers) >= EXACT_BELOW:
+            return None
+        dates = caster.unit == DATE if caster else casts.is_date(column.type)
+        return self._without_codes(at, numbers, dates)
+
+    def _without_codes(self, at: int, numbers: np.ndarray, dates: bool) -> np.ndarray:
+        if not self.codes[at]:
+            return numbers
+        codes = list(self.missing[at].numbers)
+        for fields in filter(None, map(date_fields, self.missing[at].codes if dates else ())):
+            with suppress(ValueError):
+                codes.append(seconds(fields, self.date_order[at]))
+        return np.where(np.isin(numbers, codes), np.nan, numbers)
 
     def _finished(
-        self, numbers: np.ndarray, places: list[int], found: dict[int, _Found], rows: np.ndarray
+        self,
+        matrix: Matrix,
+        plain: list[int],
+        parts: dict[int, tuple[Array, ...]],
+        uncast: list[int],
+        units: dict[int, str],
+        rows: list[Sequence[int]],
     ) -> Table:
-        names = self.source.columns
-        texts, faults = {}, {}
-        for place, cells in found.items():
-            name = names[place]
-            if place in self.as_written:
-                written = cells.texts()
-                texts[name] = _only(written, np.array([bool(text) for text in written.values]))
+        names, length = self.source.columns, sum(map(len, rows))
+        texts: dict[int, Texts] = {}
+        late: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each code's number, and the codes
+        faults = {}
+        for at in uncast:
+            column = casts.as_texts(parts[at], self.missing[at], length * len(self.named))
+            found = interpret(column, self.notation, self.date_order[at])
+            if isinstance(found, Measured):
+                numbers, dates = np.array([*found.numbers, np.nan]), found.unit in DATE_UNITS
+                late[at] = self._without_codes(at, numbers, dates), column.codes
+                units[at] = found.unit
+                if dates and found.unit != DATE:  # Later blocks of a stream keep this order.
+                    self.date_order[at] = found.unit
                 continue
-            texts[name], values = self.columns[place].without_missing(cells.texts())
-            if fault := stray_text(texts[name], values):
-                row, cause = fault
-                faults[name] = f"{self.source.name}, row {rows[row]}, column {name!r}: {cause}"
-        number_names = tuple(names[place] for place in places)
-        order = tuple(names[place] for place in self.named)
-        return Table(self.source.name, numbers, number_names, texts, order=order, faults=faults)
+            texts[at] = column
+            if isinstance(found, Stray):
+                index = int(np.argmax(column.codes == found.place))
+                row = next(islice(chain.from_iterable(rows), index, None))
+                where = f"{self.source.name}, row {row}, column {names[at]!r}"
+                faults[names[at]] = f"{where}: {found.cause}"
 
-
-def _plain(code: str) -> float | None:
-    """A code on the command line may have a point, whatever the file's mark."""
-    return Notation(".").number(code.strip())
-
-
-def _only(column: Texts, kept: np.ndarray) -> Texts:
-    """The column with all other values missing."""
-    places = np.where(kept, np.cumsum(kept) - 1, -1).astype(np.int32)
-    values = tuple(value for value, keep in zip(column.values, kept, strict=True) if keep)
-    return Texts(np.append(places, np.int32(-1))[column.codes], values)
-
-
-def _fits_float32(numbers: np.ndarray) -> bool:
-    if largest_magnitude(numbers) <= 2**24:
-        return True
-    large = numbers[np.abs(numbers) > 2**24]
-    with np.errstate(over="ignore"):
-        return bool((large.astype(np.float32) == large).all())
+        places = [at for at in self.named if at not in texts]
+        if late or places != plain:
+            first, matrix, start = matrix, Matrix(np.float64, self.narrow, length * len(places)), 0
+            for block, size in zip(first.blocks(), first.lengths, strict=True):
+                known = dict(zip(plain, block, strict=True))
+                for at, (numbers, codes) in late.items():
+                    known[at] = numbers[codes[start : start + size]]
+                matrix.append([known[at] for at in places], size)
+                start += size
+        by_name, cells = {names[at]: part for at, part in parts.items()}, length * len(self.named)
+        return Table(
+            self.source.name,
+            matrix.finish(),
+            tuple(names[at] for at in places),
+            {names[at]: column for at, column in texts.items()},
+            order=tuple(names[at] for at in self.named),
+            faults=faults,
+            units={names[at]: unit for at, unit in units.items() if unit},
+            written=Written(by_name, lambda name: casts.as_texts(by_name[name], {""}, cells)),
+        )

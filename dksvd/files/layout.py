@@ -6,23 +6,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from dksvd.data.table import MISSING_WORDS
 from dksvd.errors import DksvdError
-from dksvd.files.notation import is_missing, looks_numeric
+from dksvd.files.dates import date_fields
+from dksvd.files.notation import looks_numeric
 from dksvd.files.reading import Reading
-from dksvd.files.source import check_names, check_width
+from dksvd.files.source import check_width, checked_names
 
 Record = tuple[int, list[str]]
 """A row's number and its cells."""
 
 HEAD_ROWS = range(30, 1_000)
 HEAD_CELLS = 2**16
-INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
-"""What pandas calls a row index that has no name."""
 
 MISSING_MARK = "?"
 NAME = re.compile(r"[\W_]*[^\W\d_]")
 DIGITS = re.compile(r"\d+")
-DATE_OR_AMOUNT = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|[\d.,]+ \D{1,6}$")
+WITH_UNIT = re.compile(r"[\d.,]+ \D{1,6}")
 FLAGS = frozenset({"true", "false", "yes", "no"})
 PLACEHOLDER = re.compile(
     r"[-.*_]+|[<>≤≥~]=? ?[\d.,]+|unk(nown)?|missing|none|nil|refused|declined|pending|tbd|"
@@ -31,6 +31,7 @@ PLACEHOLDER = re.compile(
 )
 """What people type in place of a measurement."""
 
+SAMPLED_CELLS = 9
 CHANCE_COUNT = 4
 """A row of data may count up from 0 or 1 this far by chance."""
 
@@ -43,6 +44,7 @@ class Layout:
     source: str
     names: tuple[str, ...]  # "" for a row index or an empty margin
     first_row: int
+    width: int  # the cells of a usual row, which may end in spare separators
     unnamed: tuple[int, ...] = ()  # columns that must be empty
 
     def fitted(self, row: int, cells: list[str]) -> list[str]:
@@ -85,7 +87,10 @@ def find_layout(head: list[Record], reading: Reading, source: str) -> Layout:
     if not head:
         raise DksvdError(f"{source} is empty.")
     codes = {entry.rpartition("=")[2].strip() for entry in reading.missing}
-    rows = [["" if cell in codes or is_missing(cell) else cell for cell in row] for _, row in head]
+    rows = [
+        ["" if cell in codes or cell.casefold() in MISSING_WORDS else cell for cell in row]
+        for _, row in head
+    ]
     start = _title_rows([cells for _, cells in head])
 
     def is_header(at: int) -> bool | None:
@@ -105,17 +110,16 @@ def find_layout(head: list[Record], reading: Reading, source: str) -> Layout:
         raise DksvdError(
             f"{source}, row {row} could be column names or data. Give --header or --no-header."
         )
+    usual = _usual(len(cells) for _, cells in head[start:])
     if not header:
-        width = _usual(len(cells) for _, cells in head[start:])
-        width = min(width, max(_extent(cells) for _, cells in head[start:]))
-        return Layout(source, tuple(str(place + 1) for place in range(width)), row)
+        width = min(usual, max(_extent(cells) for _, cells in head[start:]))
+        return Layout(source, tuple(str(place + 1) for place in range(width)), row, usual)
 
-    names = tuple("" if INDEX_NAME.fullmatch(name) else name for name in first[: _extent(first)])
-    check_names(names, f"{source}, row {row}")
+    names = checked_names(first[: _extent(first)], f"{source}, row {row}")
     # The first column in use may be a row index. Any other needs a name.
     margin = min(next(at for at, cell in enumerate(cells) if cell) for _, cells in head[start:])
     unnamed = tuple(at for at in range(margin + 1, len(names)) if not first[at])
-    return Layout(source, names, row + 1, unnamed)
+    return Layout(source, names, row + 1, max(usual, len(names)), unnamed)
 
 
 def _extent(cells: Sequence[str]) -> int:
@@ -152,7 +156,8 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
         [row[place] for row in others if place < len(row) and row[place]]
         for place in range(len(first))
     ]
-    typed = [2 * sum(map(_is_typed, cells)) > len(cells) for cells in columns]
+    samples = [cells[:SAMPLED_CELLS] for cells in columns]
+    typed = [2 * sum(map(_is_typed, cells)) > len(cells) for cells in samples]
     numbers = [place for place, cell in enumerate(first) if looks_numeric(cell)]
     words = sorted({at for at, cell in enumerate(first) if cell} - {*numbers})
     coded = {at for at in words if first[at] == MISSING_MARK}
@@ -184,14 +189,19 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
 
 
 def _is_typed(cell: str) -> bool:
-    return looks_numeric(cell) or cell.casefold() in FLAGS or bool(DATE_OR_AMOUNT.match(cell))
+    return (
+        looks_numeric(cell)
+        or cell.casefold() in FLAGS
+        or bool(date_fields(cell) or WITH_UNIT.fullmatch(cell))
+    )
 
 
 def _is_like(word: str, cells: list[str], typed: bool) -> bool:
     """Whether a word recurs below, has the form of the codes below, or stands in for a value."""
     if word in cells or (cells and all(cell.casefold() in FLAGS for cell in (word, *cells))):
         return True
-    if typed and PLACEHOLDER.fullmatch(word):
+    if typed and (PLACEHOLDER.fullmatch(word) or date_fields(word)):
         return True
     form = DIGITS.sub("0", word)
+    cells = cells[:SAMPLED_CELLS]
     return "0" in form and 2 * sum(DIGITS.sub("0", cell) == form for cell in cells) > len(cells)

@@ -1,70 +1,87 @@
-"""A Parquet file, through DuckDB."""
+"""A Parquet file, or a folder of them with Hive partitions, as Spark writes it."""
 
-import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
 from pathlib import Path
+from urllib.parse import unquote
 
-import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from dksvd.errors import DksvdError
 from dksvd.files import source
-from dksvd.files.layout import INDEX_NAME
-from dksvd.files.notation import settle
-from dksvd.files.reading import Reading
-from dksvd.files.source import Block, Source
+from dksvd.files.locations import parts_of
+from dksvd.files.source import Array, Source
 
-NUMBER_TYPES = ("INT", "INTEGER", "FLOAT", "DOUBLE")
-FILE = "read_parquet($path, hive_partitioning = false)"
-NUMBERED = "read_parquet($path, hive_partitioning = false, file_row_number = true)"
-BLOCKS_A_QUERY = 8
-"""Each query opens the file again and skips to its rows, so it pays to fetch more at once."""
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+BUFFER_BYTES = 2**16
+"""Without a buffer, a column's whole row group is read at once, however large it is."""
+
+BLOCKS_A_BATCH = 4
 
 
-def open_parquet(path: Path, reading: Reading) -> Source:
-    literal = {"path": glob.escape(str(path.absolute()))}
-    with _database(path) as database:
-        # The schema has the names as written, where a query would rename duplicates.
-        schema = database.execute("select name, num_children from parquet_schema($path)", literal)
-        names, nested = [], 0
-        for name, children in schema.fetchall()[1:]:
-            if not nested:
-                names.append("" if INDEX_NAME.fullmatch(name) else name.strip())
-            nested = max(nested - 1, 0) + (children or 0)
-        source.check_names(names, path.name)
-        described = database.execute(f"describe from {FILE}", literal).fetchall()
-        [(length,)] = database.execute(f"select count(*) from {FILE}", literal).fetchall()
-    numeric = [
-        kind.endswith(NUMBER_TYPES) or kind.startswith("DECIMAL") for _, kind, *_ in described
-    ]
-    picks = ", ".join(
-        f"#{place}{'' if number else '::varchar'} as c{place}"
-        for place, number in enumerate(numeric, 1)
-    )
-    query = f"select {picks} from {NUMBERED} where file_row_number between $start and $stop - 1"
+def open_parquet(path: Path) -> Source:
+    if not (parts := parts_of(path)):
+        raise DksvdError(f"{path} holds no Parquet files.")
+    keys = {part: _partition(part, path) for part in parts}
+    footers, schemas = {}, []
+    for part in parts:
+        with _explained(part), pq.ParquetFile(part) as file:
+            footers[part], own = file.metadata, file.schema_arrow
+        source.checked_names(own.names, part.name)
+        schemas.append(own)
+        if odd := {*own.names, *keys[part]} ^ {*schemas[0].names, *keys[parts[0]]}:
+            raise DksvdError(
+                f"{path.name}: only one of {parts[0].relative_to(path)} and "
+                f"{part.relative_to(path)} has the column {min(odd)!r}. Write the folder again."
+            )
+    with _explained(path):
+        schema = pa.unify_schemas(schemas, promote_options="permissive") if parts[1:] else own
+    names = [*schema.names, *(key for key in keys[parts[0]] if key not in schema.names)]
+    columns = source.checked_names(names, path.name)
+    texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+    step = max(1, source.BLOCK_CELLS * BLOCKS_A_BATCH // max(1, len(names)))
 
-    def blocks() -> Iterator[Block]:
-        step = max(1, source.BLOCK_CELLS * BLOCKS_A_QUERY // len(names))
-        with _database(path) as database:
-            for start in range(0, length, step):
-                found = database.execute(query, {**literal, "start": start, "stop": start + step})
-                yield source.typed_block(start, list(found.fetchnumpy().values()))
+    def batches() -> Iterator[list[Array]]:
+        for part in parts:
+            with (
+                _explained(part),
+                pq.ParquetFile(
+                    part,
+                    metadata=footers[part],
+                    read_dictionary=texts,
+                    buffer_size=BUFFER_BYTES,
+                    pre_buffer=False,
+                ) as file,
+            ):
+                for batch in file.iter_batches(step):
+                    if not path.is_dir():
+                        yield batch.columns
+                        continue
+                    found = [_conformed(batch[field.name], field.type) for field in schema]
+                    values = (pa.scalar(keys[part][k], pa.string()) for k in names[len(found) :])
+                    yield found + [pa.repeat(value, len(batch)) for value in values]
 
-    texts = [place for place, number in enumerate(numeric) if not number]
-    first = islice(blocks(), 1 if texts else 0)
-    cells = (block.cells(place, source.ALL_ROWS) for block in first for place in texts)
-    notation = settle(reading.decimal, [chain.from_iterable(cells)], ".")
-    return Source(path.name, tuple(names), notation, blocks)
+    length = sum(footer.num_rows for footer in footers.values())
+    return Source(path.name, columns, lambda: source.numbered(batches()), length=length)
+
+
+def _partition(part: Path, root: Path) -> dict[str, str | None]:
+    """The columns that folders such as year=2024 stand for."""
+    pairs = (name.split("=", 1) for name in part.relative_to(root).parts[:-1] if "=" in name)
+    return {unquote(key): None if text == HIVE_NULL else unquote(text) for key, text in pairs}
+
+
+def _conformed(column: Array, kind: pa.DataType) -> Array:
+    return column if pa.types.is_dictionary(column.type) else column.cast(kind)
 
 
 @contextmanager
-def _database(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with source.connect() as database:
-            yield database
-    except duckdb.Error as error:
-        cause = str(error).splitlines()[0]
+        yield
+    except (pa.ArrowException, OSError) as error:
+        cause = str(error).partition("\n")[0]
         raise DksvdError(
-            f"{path.name} is not a readable Parquet file ({cause}). Export it again."
+            f"{path.name} is not readable as Parquet ({cause}). Export it again."
         ) from None

@@ -17,10 +17,31 @@ class Reading(BaseModel, frozen=True, extra="forbid"):
         default=None, description="The character between cells, or 'tab' or 'space'."
     )
     decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark.")
+    encoding: str | None = Field(
+        default=None, description="A text file's encoding, such as cp1252, if it is not UTF-8."
+    )
+    dates: Literal["day-first", "month-first"] | None = Field(
+        default=None, description="How to read a date such as 01/02/2024: day-first or month-first."
+    )
+    query: str | None = Field(
+        default=None, description="SQL that chooses the rows and columns. A file is the table data."
+    )
     sheet: str | None = Field(default=None, description="The workbook's sheet to read, by name.")
     missing: tuple[str, ...] = Field(
         default=(), description="A further code for missing values: CODE, or COLUMN=CODE."
     )
+    not_missing: tuple[str, ...] = Field(
+        default=(), description="A word such as NA that is a real value: WORD, or COLUMN=WORD."
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, given: str | None) -> str | None:
+        try:
+            "a".encode(given or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError(f"there is no text encoding {given!r}") from None
+        return given
 
     @field_validator("separator")
     @classmethod
@@ -32,14 +53,17 @@ class Reading(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("give one character other than a quote, or 'tab' or 'space'")
         return separator
 
-    def missing_codes(self, names: Sequence[str], source: str) -> list[list[str]]:
-        """The owner's codes for each column."""
-        codes: list[list[str]] = [[] for _ in names]
-        for entry in self.missing:
-            column, _, code = entry.rpartition("=")
-            for place in [place_of(column, names, source)] if column else range(len(names)):
-                codes[place].append(code)
-        return codes
+
+def codes_by_column(
+    entries: Sequence[str], names: Sequence[str], source: str
+) -> list[tuple[str, ...]]:
+    """From entries of the form CODE or COLUMN=CODE."""
+    codes: list[tuple[str, ...]] = [()] * len(names)
+    for entry in entries:
+        column, _, code = entry.rpartition("=")
+        for place in [place_of(column, names, source)] if column else range(len(names)):
+            codes[place] += (code,)
+    return codes
 
 
 def place_of(column: str, names: Sequence[str], source: str) -> int:

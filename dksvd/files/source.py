@@ -1,82 +1,76 @@
-"""What the reader of each table format hands over."""
+"""What the reader of each format hands over: names, and rows as Arrow batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar
 
 from dksvd import limits
-from dksvd.data.table import name_key
 from dksvd.errors import DksvdError
 from dksvd.files.notation import Notation
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
 BLOCK_CELLS = 2**20
-ALL_ROWS = slice(None)
+INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+"""What pandas calls a row index that has no name."""
+
+Item = TypeVar("Item")
+Array = Any
+"""A pyarrow.Array. This module does not import pyarrow, which an .npz file does not need."""
 
 
-@dataclass(frozen=True)
-class Block:
-    """Consecutive rows of a file."""
-
+class Batch(NamedTuple):
     rows: Sequence[int]  # each row's number as an editor shows it
-    numbers: np.ndarray  # (rows, columns) float64; NaN where the cell needs a closer look
-    cells: Callable[[int, np.ndarray | slice], list[str]]  # some rows of a column, as written
+    columns: list[Array]
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     columns: tuple[str, ...]  # "" for a row index or an empty margin, which is left out
-    notation: Notation
-    blocks: Callable[[], Iterator[Block]]  # each call starts from the first row
+    batches: Callable[[], Iterator[Batch]]  # each call starts from the first row
+    usual_mark: str | None = "."  # the decimal mark if no cell tells
+    notation: Notation | None = None  # if the format has settled it
+    length: int = 0  # the number of rows, if the format states it
 
 
-def typed_block(start: int, columns: Sequence[Any]) -> Block:
-    """From arrays of numbers or of strings, masked where missing."""
-    length = len(columns[0])
-    numbers = np.full((length, len(columns)), np.nan, order="F")
-    for place, column in enumerate(columns):
-        if column.dtype.kind in "iuf":
-            numbers[:, place] = np.ma.filled(column.astype(float), np.nan)
+def numbered(batches: Iterable[list[Array]]) -> Iterator[Batch]:
+    """For formats without a header row."""
+    done = 0
+    for columns in batches:
+        if length := len(columns[0]):
+            yield Batch(range(done + 1, done + 1 + length), columns)
+            done += length
 
-    def cells(place: int, picked: np.ndarray | slice) -> list[str]:
-        return ["" if cell is None else str(cell) for cell in columns[place][picked].tolist()]
 
-    return Block(range(start + 1, start + 1 + length), numbers, cells)
+def ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Reads each item while the caller works on the one before."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item
 
 
 def check_width(columns: int, where: str) -> None:
-    if columns > limits.MOST_FEATURES + 1:  # one may be the label
+    if columns > limits.MOST_FEATURES + 1:  # One may be the label.
         raise DksvdError(
             f"{where} has {columns:,} columns; the limit is {limits.MOST_FEATURES:,} and a label."
         )
 
 
-def check_names(names: Sequence[str], where: str) -> None:
+def check_length(rows: int, where: str) -> None:
+    if rows > limits.MOST_ROWS:
+        raise DksvdError(f"{where} has too many rows; the limit is {limits.MOST_ROWS:,}.")
+
+
+def checked_names(written: Iterable[object], where: str) -> tuple[str, ...]:
+    names = tuple("" if INDEX_NAME.fullmatch(str(name)) else str(name).strip() for name in written)
     check_width(len(names), where)
     places: dict[str, int] = {}
     for place, name in enumerate(names, 1):
-        if name and (first := places.setdefault(name_key(name), place)) != place:
+        if name and (first := places.setdefault(name, place)) != place:
             raise DksvdError(
-                f"{where}: columns {first} and {place} are both named {name!r}, "
-                "since case and spacing do not count. Rename one."
+                f"{where}: columns {first} and {place} are both named {name!r}. Rename one."
             )
-
-
-def connect() -> "DuckDBPyConnection":
-    """A database in memory that downloads, prints and writes nothing."""
-    import duckdb
-
-    database = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "temp_directory": "",
-        }
-    )
-    database.execute("set enable_progress_bar = false")
-    return database
+    return names

@@ -1,78 +1,127 @@
-"""A user's file as a Table."""
+"""A user's file, folder or database as a Table. Each reader is imported only when needed."""
 
-from collections.abc import Iterator, Sequence
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from dksvd.data.table import Table
+from dksvd.data.table import Table, find_place
 from dksvd.errors import DksvdError
-from dksvd.files.arrays import holds_own_test, read_npz, stream_npz
-from dksvd.files.gather import Gatherer
-from dksvd.files.reading import Reading, place_of
-from dksvd.files.source import Source
+from dksvd.files import source
+from dksvd.files.arrays import holds_own_test, read_npz
+from dksvd.files.locations import Location, is_url
+from dksvd.files.reading import Reading
+
+if TYPE_CHECKING:
+    from dksvd.files.gather import Gatherer
 
 __all__ = ["Reading", "read_own_test", "read_table", "stream_table"]
 
 Part = Literal["train", "test"]
 AS_FOUND = Reading()
+SQLITE = b"SQLite format 3\0"
+OTHER_FORMATS = {
+    rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01\0": "a Stata file",
+    rb"\$FL[23]": "an SPSS file",
+    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}LIB": "a SAS file",
+    rb"RD[XA][23]\n|X\n\0\0\0[\x02\x03]": "an R data file",
+    rb"PK\x03\x04": "a ZIP archive, or a workbook or .npz file without its extension",
+    rb"\xd0\xcf\x11\xe0": "an Office file",
+    rb"ARROW1|\x89HDF|\x93NUMPY|%PDF|.{8}DUCK\W": "not a text file",
+}
+"""How files begin that would otherwise be taken for text in another encoding."""
 
 
-def read_table(path: str | Path, reading: Reading = AS_FOUND, part: Part = "train") -> Table:
-    """The whole file. `part` matters only to an .npz file with x_train and x_test."""
-    path = _readable(path)
-    if _is_npz(path):
-        return read_npz(path, reading, part)
-    return Gatherer(_source(path, reading), reading).whole()
+def read_table(location: Location, reading: Reading = AS_FOUND, part: Part = "train") -> Table:
+    """All rows. `part` matters only to an .npz file with x_train and x_test."""
+    if _is_npz(location, reading):
+        return read_npz(Path(location), reading, part)
+    return _gatherer(location, reading).whole()
 
 
-def read_own_test(path: str | Path, reading: Reading = AS_FOUND) -> Table | None:
+def read_own_test(location: Location, reading: Reading = AS_FOUND) -> Table | None:
     """The test rows that an .npz file brings along, if any."""
-    path = _readable(path)
-    return read_npz(path, reading, "test") if _is_npz(path) and holds_own_test(path) else None
+    if _is_npz(location, reading) and holds_own_test(Path(location)):
+        return read_npz(Path(location), reading, "test")
+    return None
 
 
-def stream_table(
-    path: str | Path, reading: Reading = AS_FOUND, as_text: Sequence[str] = (), part: Part = "test"
-) -> Iterator[Table]:
-    """The file in blocks of bounded size, in order.
-
-    The columns in `as_text` come in `texts` as written, and only their empty cells are missing.
-    Any other column is text from the first block that shows it to be, except that stray text
-    among numbers is a fault of its own block alone.
-    """
-    path = _readable(path)
-    if _is_npz(path):
-        return stream_npz(path, reading, part, as_text)
-    source = _source(path, reading)
-    places = [place_of(column, source.columns, source.name) for column in as_text]
-    return Gatherer(source, reading, places).stream()
+def stream_table(location: Location, reading: Reading = AS_FOUND) -> Iterator[Table]:
+    """The rows in blocks of bounded size, in order. Each block's columns are judged afresh."""
+    if not _is_npz(location, reading):
+        return _gatherer(location, reading).stream()
+    table = read_npz(Path(location), reading, "test")
+    step = max(1, source.BLOCK_CELLS // len(table.number_names))
+    return (table.take(slice(at, at + step)) for at in range(0, len(table), step))
 
 
-def _readable(given: str | Path) -> Path:
-    path = Path(given)
+def _is_npz(location: Location, reading: Reading) -> bool:
+    if is_url(location) or Path(location).suffix.lower() != ".npz":
+        return False
+    if reading.query:
+        raise DksvdError("--query works on tables and databases, not on an .npz file.")
+    _first_bytes(Path(location))
+    return True
+
+
+def _first_bytes(path: Path) -> bytes:
     try:
+        if path.is_dir():
+            return b""
         if path.exists() and not path.is_file():  # A pipe could not be read twice.
             raise DksvdError(f"{path} is not a file. Give the path of one data file.")
-        path.open("rb").close()
+        with path.open("rb") as file:
+            start = file.read(32)
     except OSError as error:
         raise DksvdError(f"Cannot read {path}: {error.strerror}.") from None
-    return path
+    if start.startswith(b"\x1f\x8b"):
+        with suppress(OSError, EOFError, zlib.error), gzip.open(path) as unpacked:
+            return unpacked.read(32)
+    return start
 
 
-def _is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
+def _gatherer(location: Location, reading: Reading) -> "Gatherer":
+    from dksvd.files.gather import Gatherer
+
+    start = b"" if is_url(location) else _first_bytes(Path(location))
+    if is_url(location) or start.startswith(SQLITE):
+        from dksvd.files.databases import open_database
+
+        url = str(location) if is_url(location) else f"sqlite:///{location}"
+        return Gatherer(open_database(url, reading.query), reading)
+    file = _file(Path(location), start, reading)
+    if not reading.query:
+        return Gatherer(file, reading)
+    from dksvd.files.queries import open_query
+
+    # The query must see missing values as NULL, so codes apply first wherever they can.
+    columns = {entry: entry.rpartition("=")[0] for entry in reading.missing}
+    derived = [
+        e for e, name in columns.items() if name and find_place(file.columns, name, False) is None
+    ]
+    before = reading.model_copy(update={"missing": tuple(e for e in columns if e not in derived)})
+    table = Gatherer(file, before, narrow=False).whole()
+    real = tuple(entry.rpartition("=")[2] for entry in reading.not_missing)
+    after = Reading(missing=derived, not_missing=real, decimal=reading.decimal, dates=reading.dates)
+    return Gatherer(open_query(table, reading.query), after)
 
 
-def _source(path: Path, reading: Reading) -> Source:
+def _file(path: Path, start: bytes, reading: Reading) -> source.Source:
     suffix = path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
+    if path.is_dir() or suffix in (".parquet", ".pq") or start.startswith(b"PAR1\x15"):
         from dksvd.files.parquet import open_parquet
 
-        return open_parquet(path, reading)
+        return open_parquet(path)
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
         from dksvd.files.workbook import open_workbook
 
         return open_workbook(path, reading)
+    for signature, kind in OTHER_FORMATS.items():
+        if re.match(signature, start, re.DOTALL):
+            raise DksvdError(f"{path.name} is {kind}. Export its table as CSV or Parquet.")
     from dksvd.files.delimited import open_delimited
 
     return open_delimited(path, reading)

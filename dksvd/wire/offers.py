@@ -12,6 +12,7 @@ def offer_to_wire(offer: Offer) -> pb.Offer:
         ignored=offer.ignored,
         image_shape=offer.image_shape,
         numbered=offer.numbered,
+        units=dict(offer.units),
     )
 
 
@@ -22,4 +23,5 @@ def offer_from_wire(offer: pb.Offer) -> Offer:
         ignored=tuple(offer.ignored),
         image_shape=tuple(offer.image_shape) or None,
         numbered=offer.numbered,
+        units=dict(offer.units),
     )

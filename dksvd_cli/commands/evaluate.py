@@ -10,7 +10,7 @@ from dksvd_cli.summaries import evaluation_lines, unseen_lines
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL")
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", metavar="FILE", help=options.DATA)
     parser.add_argument("--label", help="the class column, if it is not named as in training")
     options.add_reading_options(parser)
 

@@ -11,9 +11,9 @@ from dksvd_cli.summaries import show_training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", metavar="FILE", help=options.DATA)
     parser.add_argument("--out", type=Path, required=True, metavar="MODEL")
-    parser.add_argument("--test", type=Path, metavar="FILE", help="test rows, in place of a share")
+    parser.add_argument("--test", metavar="FILE", help="test rows, in place of a share")
     options.add_job_options(parser)
     options.add_reading_options(parser)
     parser.epilog = "Nothing leaves this machine, so here --protection is none unless you set it."

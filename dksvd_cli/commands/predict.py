@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from dksvd.classifier import softmax
-from dksvd.data.columns import column_names, column_texts, need_column
-from dksvd.data.table import Table, name_key
+from dksvd.data.columns import column_texts, need_column
+from dksvd.data.table import Table
 from dksvd.files.predictions import write_predictions
 from dksvd.files.source import BLOCK_CELLS
 from dksvd.files.tables import stream_table
-from dksvd.model import Model, load_model
+from dksvd.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
 from dksvd_cli.summaries import unseen_lines
@@ -19,7 +19,7 @@ from dksvd_cli.summaries import unseen_lines
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL")
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", metavar="FILE", help=options.DATA)
     parser.add_argument("--out", type=Path, required=True, metavar="CSV")
     parser.add_argument(
         "--id", action="append", default=[], metavar="COLUMN", help="a column to copy to the output"
@@ -31,14 +31,14 @@ def run(args: argparse.Namespace) -> None:
     options.require_writable(args.out, [args.model, args.file])
     model, rows = load_model(args.model), 0
     classes, reading = np.array(model.encoding.classes), options.reading_for(model, args)
-    as_written = _not_features(args.id, stream_table(args.file, reading), model) if args.id else []
     unseen: Counter[str] = Counter()
 
     def blocks() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         nonlocal rows
-        for table in _short(stream_table(args.file, reading, as_written), len(classes)):
+        for table in _short(stream_table(args.file, reading), len(classes)):
             logits = model.logits(table)
-            ids = [column_texts(table, need_column(table, name, "--id")) for name in args.id]
+            names = (need_column(table, name, "--id") for name in args.id)
+            ids = [table.written.get(name) or column_texts(table, name) for name in names]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
             yield [*copied, classes[logits.argmax(axis=1)]], softmax(logits)
             rows += len(table)
@@ -55,12 +55,3 @@ def _short(tables: Iterator[Table], classes: int) -> Iterator[Table]:
     step = 2 * BLOCK_CELLS // max(1, classes)
     for table in tables:
         yield from (table.take(slice(at, at + step)) for at in range(0, len(table), step))
-
-
-def _not_features(wanted: list[str], blocks: Iterator[Table], model: Model) -> list[str]:
-    """The wanted columns that can be read as written, as the model needs no numbers of them."""
-    if (table := next(blocks, None)) is None:
-        return []
-    aligned = dict(zip(column_names(table), column_names(model.aligned(table)), strict=True))
-    features = set(map(name_key, model.encoding.columns.numbers))
-    return [n for n in wanted if name_key(aligned[need_column(table, n, "--id")]) not in features]

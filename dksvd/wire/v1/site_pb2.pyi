@@ -87,7 +87,7 @@ class Joined(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., nonce: _Optional[bytes] = ..., roster_digest: _Optional[bytes] = ..., states: _Optional[_Iterable[int]] = ..., checkpoints: _Optional[_Iterable[int]] = ..., skip_to: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("label", "columns", "ignored", "image_shape", "numbered")
+    __slots__ = ("label", "columns", "ignored", "image_shape", "numbered", "units")
     class Column(_message.Message):
         __slots__ = ("name", "kind")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -95,17 +95,26 @@ class Offer(_message.Message):
         name: str
         kind: str
         def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
+    class UnitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     LABEL_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     IGNORED_FIELD_NUMBER: _ClassVar[int]
     IMAGE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     NUMBERED_FIELD_NUMBER: _ClassVar[int]
+    UNITS_FIELD_NUMBER: _ClassVar[int]
     label: str
     columns: _containers.RepeatedCompositeFieldContainer[Offer.Column]
     ignored: _containers.RepeatedScalarFieldContainer[str]
     image_shape: _containers.RepeatedScalarFieldContainer[int]
     numbered: int
-    def __init__(self, label: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Offer.Column, _Mapping]]] = ..., ignored: _Optional[_Iterable[str]] = ..., image_shape: _Optional[_Iterable[int]] = ..., numbered: _Optional[int] = ...) -> None: ...
+    units: _containers.ScalarMap[str, str]
+    def __init__(self, label: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Offer.Column, _Mapping]]] = ..., ignored: _Optional[_Iterable[str]] = ..., image_shape: _Optional[_Iterable[int]] = ..., numbered: _Optional[int] = ..., units: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Advanced(_message.Message):
     __slots__ = ("stage", "step", "steps", "exchanges", "rounds", "phase_seconds", "phase_bytes", "unreachable")
