@@ -9,13 +9,14 @@ from pydantic import ValidationError
 
 from dksvd.errors import DksvdError
 from dksvd.records import Record, explain
+from dksvd.storage import read_bytes
 
 RecordT = TypeVar("RecordT", bound=Record)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(read_bytes(path).decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise DksvdError(f"{path} is not TOML in UTF-8: {error}") from None
 

@@ -11,7 +11,7 @@ from dksvd.errors import DksvdError, Refusal
 from dksvd.job import Job
 from dksvd.privacy.accounting import epsilon_spent
 from dksvd.records import Record
-from dksvd.storage import write_atomically
+from dksvd.storage import read_bytes, write_atomically
 from site_server.policy import Policy
 
 _MOST_PENDING = 20
@@ -83,7 +83,9 @@ class Budget(Record):
     def load(site_folder: Path) -> "Budget":
         path = site_folder / "budget.json"
         try:
-            return Budget.model_validate_json(path.read_bytes()) if path.exists() else Budget()
+            return Budget.model_validate_json(read_bytes(path))
+        except FileNotFoundError:
+            return Budget()
         except ValidationError as error:
             raise Refusal("its budget.json is damaged, and its owner must restore it") from error
 

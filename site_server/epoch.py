@@ -16,6 +16,7 @@ from dksvd.job import Job
 from dksvd.model import Model, make_model
 from dksvd.privacy.masks import Masks
 from dksvd.run_record import PHASES, RunRecord
+from dksvd.storage import disk_access
 from dksvd.training.progress import progress_of
 from dksvd.training.site import Site
 from dksvd.training.trainer import Trainer
@@ -220,8 +221,9 @@ class Epoch:
         )
 
     def tell_owner(self, notice: str) -> None:
-        log.warning("notice", extra={"fields": {"run": self.run, "text": notice}})
         path = self.host.folder.path / "run" / "notices.txt"
-        if not path.exists() or notice not in path.read_text("utf-8"):
-            with path.open("a", encoding="utf-8") as file:
-                file.write(notice + "\n")
+        with disk_access(path):
+            log.warning("notice", extra={"fields": {"run": self.run, "text": notice}})
+            if not path.exists() or notice not in path.read_text("utf-8"):
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(notice + "\n")

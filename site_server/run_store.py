@@ -10,7 +10,7 @@ from pydantic import Field
 
 from dksvd.data.columns import Columns
 from dksvd.errors import DksvdError, Refusal
-from dksvd.storage import Stored, sync_folder, write_atomically
+from dksvd.storage import Stored, disk_access, read_bytes, sync_folder, write_atomically
 from dksvd.training.state import MemoryT, State
 from dksvd.training.trainer import first_state, memory_type
 from dksvd.version import RELEASE
@@ -45,7 +45,7 @@ class RunStore:
         self._recent: dict[int, State] = {}
         self._released: dict[str, tuple[str, str]] = {}  # place: the sites, and the content
         if (path := self.folder / "releases").exists():
-            lines = [line.split() for line in path.read_text().splitlines()]
+            lines = [line.split() for line in read_bytes(path).decode().splitlines()]
             self._released = {line[0]: (line[1], line[2]) for line in lines if line[3:] == ["."]}
 
     @staticmethod
@@ -64,11 +64,12 @@ class RunStore:
             run = earlier.enlistment.run
             if not (site_folder / "models" / f"{run}.dksvd").exists():
                 folder.rename(site_folder / f"run-{run}")
-        (folder / "enlistment").unlink(missing_ok=True)
-        if folder.exists():
-            shutil.rmtree(folder)
-        folder.mkdir(0o700)
-        (folder / "releases").touch()
+        with disk_access(folder):
+            (folder / "enlistment").unlink(missing_ok=True)
+            if folder.exists():
+                shutil.rmtree(folder)
+            folder.mkdir(0o700)
+            (folder / "releases").touch()
         write_atomically(folder / "enlistment", enlistment.to_bytes(), 0o600)
         sync_folder(site_folder)
         return RunStore(site_folder, enlistment)
@@ -78,7 +79,8 @@ class RunStore:
 
     def checkpoints(self) -> list[int]:
         """Step 0 needs no file."""
-        names = [path.stem for path in self.folder.glob("*.checkpoint")]
+        with disk_access(self.folder):
+            names = [path.stem for path in self.folder.glob("*.checkpoint")]
         return sorted({0, *(int(name) for name in names if name.isdecimal())})
 
     def states(self) -> list[int]:
@@ -102,8 +104,6 @@ class RunStore:
         for later in self.checkpoints():
             if later > step:
                 self._path(later).unlink()
-        for unfinished in self.folder.glob(".*.part"):
-            unfinished.unlink()
         return state
 
     def _load(self, step: int) -> State:
@@ -132,7 +132,8 @@ class RunStore:
         if earlier and earlier != entry and self.job.epsilon:
             raise Refusal("a repeated step came out differently, which would overspend --epsilon")
         if not earlier:
-            with (self.folder / "releases").open("a") as file:
+            path = self.folder / "releases"
+            with disk_access(path), path.open("a") as file:
                 # The line before may have been cut short, and this one is whole only with its dot.
                 file.write(f"\n{place} {entry[0]} {entry[1]} .")
                 file.flush()

@@ -13,9 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from dksvd.errors import DksvdError, Refusal
 from dksvd.membership.certificates import SITE, Identity
-from dksvd.membership.folder import ROSTER
 from dksvd.membership.roster import COORDINATOR, Member
-from dksvd.storage import disk_access
 from dksvd.training.comparison import own_gain
 from dksvd.training.warm_up import warm_up
 from dksvd.wire.channels import CONNECT_SECONDS, dial
@@ -134,8 +132,7 @@ class SiteService(SiteServicer):
         """Admits the given role or the named site, if the roster pins the certificate's key."""
         try:
             caller = Identity.of(cast(list[bytes], context.auth_context()["x509_pem_cert"])[0])
-            with disk_access(self.host.folder.path / ROSTER):
-                roster = self.host.folder.roster()
+            roster = self.host.folder.roster()
         except Exception:
             log.exception("cannot identify a caller")
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "the site cannot read its roster")

@@ -43,20 +43,21 @@ def four(tmp_path, monkeypatch):
 @contextmanager
 def hanging(path):
     """Opening the file blocks, as on a dead network disk, until the block ends."""
-    content = path.read_bytes() if path.exists() else b""
+    content = path.read_bytes() if path.exists() else None
     path.unlink(missing_ok=True)
     os.mkfifo(path)
     try:
         yield
     finally:
         both_ends = os.open(path, os.O_RDWR)
-        path.with_name("restored").write_bytes(content)
-        path.with_name("restored").replace(path)
+        path.unlink()
+        if content is not None:
+            path.write_bytes(content)
         time.sleep(0.2)  # for a blocked writer to write while the pipe has a reader
         os.close(both_ends)
 
 
-@pytest.mark.parametrize("name", ["audit.jsonl", "roster.toml"])
+@pytest.mark.parametrize("name", ["audit.jsonl", "roster.toml", "policy.toml", "budget.json"])
 def test_train_check_and_status_name_a_site_that_is_stuck_on_a_file(four, name, capsys):
     cause = f"it has been stuck on {name}"
     with hanging(four.root / "s1" / name):
