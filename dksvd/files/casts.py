@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +10,14 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from dksvd.data.table import DATE, Texts
-from dksvd.files.notation import VOTES, MissingCodes
+from dksvd.files.notation import MissingCodes, looks_numeric
 from dksvd.files.source import Array
 from dksvd.files.spill import Matrix
 
 TRIED_FIRST = 32
 """A cast is slow to fail, so it is tried on so many cells before the whole column."""
 
+SEARCHED_ROWS = (0, 4, 64, 1024, None)
 AS_POINT = {",": bytes.maketrans(b",.", b".x"), None: bytes.maketrans(b".", b"x")}
 MARKED_NUMBER = r"^\D{0,5}[\d'’\pZ]*[.,][\d.,'’\pZ]*\d\D{0,5}$|\d[.,]\d*[eE][-+]?\d"
 
@@ -62,10 +64,15 @@ class Caster:
     """Casts a text column, batch by batch, while it holds plain numbers or ISO dates."""
 
     def __init__(self) -> None:
-        self.ways = [("", False), ("", True), (DATE, True)]  # the unit, and whether to tidy first
+        # Each way is a unit, and whether spaces and words for missing values are removed first.
+        self.ways = [("", False), (DATE, False), ("", True), (DATE, True)]
         self.unit: str | None = None
 
     def cast(self, column: Array, missing: MissingCodes) -> np.ndarray | None:
+        if self.unit is None:
+            first = as_strings(column.slice(0, 1))[0].as_py() or ""
+            if first[:1].isalpha() and first not in missing:
+                return None
         while self.ways:
             unit, tidy = self.ways[0]
             try:
@@ -103,17 +110,17 @@ def _spellings(missing: MissingCodes) -> Array:
 
 
 def marked_numbers(columns: Iterable[Array]) -> Iterator[str]:
-    """The cells that may be numbers with a point or a comma."""
+    """The cells that are numbers with a point or a comma, from the top rows down."""
+    marked = []
     for column in columns:
         column = column.dictionary if types.is_dictionary(column.type) else column
         if types.is_string(column.type) or types.is_large_string(column.type):
             text = column.buffers()[2].to_pybytes()
-            if b"." in text or b"," in text:
-                for start, size in (0, VOTES), (VOTES, None):  # The first few often suffice.
-                    part = column.slice(start, size)
-                    yield from part.filter(
-                        pc.match_substring_regex(part, MARKED_NUMBER)
-                    ).to_pylist()
+            marked += [column] * (b"." in text or b"," in text)
+    for start, stop in pairwise(SEARCHED_ROWS if marked else ()):
+        cells = pa.concat_arrays([as_strings(column[start:stop]) for column in marked])
+        found = cells.filter(pc.match_substring_regex(cells, MARKED_NUMBER))
+        yield from filter(looks_numeric, map(str.strip, found.to_pylist()))
 
 
 def as_texts(parts: Iterable[Array], missing: MissingCodes | set[str], cells: int) -> Texts:
@@ -123,8 +130,10 @@ def as_texts(parts: Iterable[Array], missing: MissingCodes | set[str], cells: in
     for part in parts:
         if not types.is_dictionary(part.type):
             part = (part if types.is_boolean(part.type) else as_strings(part)).dictionary_encode()
-        size, indices = len(part.dictionary), part.indices.cast(pa.int32())
-        indices = (indices.fill_null(size) if part.null_count else indices).to_numpy()
+        size, indices = len(part.dictionary), part.indices
+        if part.null_count:
+            indices = indices.cast(pa.int32()).fill_null(size)
+        indices = indices.to_numpy().astype(np.intp)
         # A stored dictionary may list values that no row has.
         used = np.zeros(size + 1, bool)
         used[indices] = True

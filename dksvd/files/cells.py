@@ -12,6 +12,7 @@ from dksvd.files.dates import date_fields, order_shown, seconds
 from dksvd.files.notation import Notation, looks_numeric
 
 INFINITY = re.compile(r"[-+]?(inf|infinity|∞)", re.IGNORECASE)
+MEASURE = re.compile(rf"\d|^{INFINITY.pattern}$", re.IGNORECASE)
 TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 WITH_UNIT = re.compile(r"[-+]?[\d.,]+\s[^\d\s]{1,6}")
 MEASURED_VALUES = 10
@@ -36,6 +37,8 @@ def interpret(column: Texts, notation: Notation, order: str | None) -> Measured 
     values = column.values
     if not values:
         return Measured([], "")
+    if not any(map(MEASURE.search, values)):
+        return None
     dates = _mostly(column, dates=True)
     found = _dates(values, order) if dates else _amounts(values, notation)
     return found if isinstance(found, Measured) or dates or _mostly(column, dates=False) else None

@@ -36,8 +36,8 @@ HEAD_LINES = 100_000
 """The table must start within so many lines."""
 
 CHARACTERS_A_CELL = 4
-ROWS_A_BLOCK = 256
-"""Each column of a block has a fixed cost, so a very wide table needs larger blocks."""
+ROWS_A_BLOCK, LARGEST_BLOCK_CELLS = 4096, 2**22
+"""Each column of a block has a fixed cost, so a wide table needs larger blocks."""
 
 
 def open_delimited(path: Path, reading: Reading) -> Source:
@@ -127,7 +127,8 @@ def _records(
 
 
 def _batches(path: Path, reading: Reading, separator: str, layout: Layout) -> Iterator[Batch]:
-    size = CHARACTERS_A_CELL * max(source.BLOCK_CELLS, ROWS_A_BLOCK * len(layout.names))
+    wanted = min(ROWS_A_BLOCK * len(layout.names), LARGEST_BLOCK_CELLS)
+    size = CHARACTERS_A_CELL * max(source.BLOCK_CELLS, wanted)
     with _opened(path, reading) as file:
         lines = _lines(file, path.name)
         done = sum(1 for _ in islice(lines, layout.first_row - 1))
@@ -145,7 +146,7 @@ def _batches(path: Path, reading: Reading, separator: str, layout: Layout) -> It
                 kept, done = list(filled(records)), records[-1][0] - 1
                 cells = zip(*(layout.fitted(*record) for record in kept), strict=True)
                 columns = [pa.array(column, pa.string()) for column in cells]
-                batch = Batch(np.array([row for row, _ in kept]).tolist(), columns)
+                batch = Batch(np.array([row for row, _ in kept]), columns)
             source.check_length(done, path.name)
             if len(batch.rows):
                 yield batch
@@ -192,8 +193,8 @@ def _quotes_are_plain(data: pa.Buffer, separator: str) -> bool:
 def _without_blank_rows(batch: pa.RecordBatch, done: int) -> Batch:
     blank, columns = np.ones(len(batch), bool), batch.columns
     for column in columns:
-        blank &= pc.utf8_is_space(column).to_numpy(zero_copy_only=False) != False  # noqa: E712
+        blank &= pc.utf8_is_space(column).fill_null(True).to_numpy(zero_copy_only=False)
         if not blank.any():
             return Batch(range(done + 1, done + 1 + len(batch)), columns)
     kept = np.flatnonzero(~blank)
-    return Batch(done + 1 + kept, batch.take(kept).columns)  # type: ignore[arg-type]
+    return Batch(done + 1 + kept, batch.take(kept).columns)

@@ -1,6 +1,6 @@
 """Arrow batches become a Table. Every format is read through here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
@@ -14,7 +14,7 @@ from dksvd.files.cells import Measured, Stray, interpret, refuse_totals
 from dksvd.files.dates import date_fields, seconds
 from dksvd.files.notation import EXACT_BELOW, MissingCodes, Notation, settle
 from dksvd.files.reading import Reading, codes_by_column
-from dksvd.files.source import Array, Batch, Source, check_length
+from dksvd.files.source import Array, Batch, RowNumbers, Source, check_length
 from dksvd.files.spill import Matrix, NeedsFloat64, Spool
 
 
@@ -76,7 +76,7 @@ class Gatherer:
             self._use(found or self.notation)
 
     def _table(self, batches: Iterable[Batch], length: int = 0) -> Table:
-        rows: list[Sequence[int]] = []
+        rows: list[RowNumbers] = []
         spool = Spool()
         for batch in batches:
             check_length(batch.rows[-1], self.source.name)
@@ -134,7 +134,7 @@ class Gatherer:
         parts: dict[int, tuple[Array, ...]],
         uncast: list[int],
         units: dict[int, str],
-        rows: list[Sequence[int]],
+        rows: list[RowNumbers],
     ) -> Table:
         names, length = self.source.columns, sum(map(len, rows))
         texts: dict[int, Texts] = {}

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 from dksvd.data.table import MISSING_WORDS
@@ -16,8 +17,8 @@ from dksvd.files.source import check_width, checked_names
 Record = tuple[int, list[str]]
 """A row's number and its cells."""
 
-HEAD_ROWS = range(30, 1_000)
-HEAD_CELLS = 2**16
+HEAD_ROWS = range(20, 1_000)
+HEAD_CELLS = 2**11
 
 MISSING_MARK = "?"
 NAME = re.compile(r"[\W_]*[^\W\d_]")
@@ -31,7 +32,7 @@ PLACEHOLDER = re.compile(
 )
 """What people type in place of a measurement."""
 
-SAMPLED_CELLS = 9
+SAMPLED_CELLS = 7
 CHANCE_COUNT = 4
 """A row of data may count up from 0 or 1 this far by chance."""
 
@@ -73,12 +74,14 @@ def filled(records: Iterable[Record]) -> Iterator[Record]:
 def head_of(records: Iterable[Record], source: str) -> list[Record]:
     """The first rows that hold anything, stripped: enough to tell the layout."""
     head: list[Record] = []
-    size = 0
+    size = reach = 0
     for row, cells in filled(records):
-        check_width(_extent(cells), source)
-        head.append((row, [cell.strip() for cell in cells]))
-        size += len(cells)
-        if len(head) == HEAD_ROWS.stop or (len(head) >= HEAD_ROWS.start and size > HEAD_CELLS):
+        check_width(extent := _extent(cells), source)
+        head.append((row, list(map(str.strip, cells))))
+        size, reach = size + len(cells), max(reach, extent)
+        # A last column that is still empty may be rarely filled, or just a trailing separator.
+        enough = size > (HEAD_CELLS if reach >= len(cells) else 32 * HEAD_CELLS)
+        if len(head) == HEAD_ROWS.stop or (len(head) >= HEAD_ROWS.start and enough):
             break
     return head
 
@@ -157,7 +160,8 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
         for place in range(len(first))
     ]
     samples = [cells[:SAMPLED_CELLS] for cells in columns]
-    typed = [2 * sum(map(_is_typed, cells)) > len(cells) for cells in samples]
+    is_typed = cache(_is_typed)
+    typed = [2 * sum(map(is_typed, cells)) > len(cells) for cells in samples]
     numbers = [place for place, cell in enumerate(first) if looks_numeric(cell)]
     words = sorted({at for at, cell in enumerate(first) if cell} - {*numbers})
     coded = {at for at in words if first[at] == MISSING_MARK}
@@ -203,5 +207,5 @@ def _is_like(word: str, cells: list[str], typed: bool) -> bool:
     if typed and (PLACEHOLDER.fullmatch(word) or date_fields(word)):
         return True
     form = DIGITS.sub("0", word)
-    cells = cells[:SAMPLED_CELLS]
+    cells = [] if typed and word[0].isalpha() else cells[:SAMPLED_CELLS]
     return "0" in form and 2 * sum(DIGITS.sub("0", cell) == form for cell in cells) > len(cells)

@@ -11,7 +11,7 @@ from dksvd.data.table import MISSING_WORDS, code_values, value_key
 EXACT_BELOW = 2**53
 """Float64 holds every integer below this."""
 
-VOTES = 200
+VOTES = 400
 """So many cells that read only one way settle a file's decimal mark."""
 
 OTHER_MARK = {".": ",", ",": "."}
@@ -85,6 +85,8 @@ class MissingCodes:
 
 
 def _digits(text: str) -> str:
+    if text[:1].isdigit() and text[-1].isdigit():
+        return text
     return match["digits"] if (match := AMOUNT.fullmatch(text)) else text
 
 

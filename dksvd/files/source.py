@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from dksvd import limits
 from dksvd.errors import DksvdError
 from dksvd.files.notation import Notation
@@ -19,8 +21,11 @@ Array = Any
 """A pyarrow.Array. This module does not import pyarrow, which an .npz file does not need."""
 
 
+RowNumbers = Sequence[int] | np.ndarray
+
+
 class Batch(NamedTuple):
-    rows: Sequence[int]  # each row's number as an editor shows it
+    rows: RowNumbers  # each row's number as an editor shows it
     columns: list[Array]
 
 
