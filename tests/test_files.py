@@ -10,7 +10,7 @@ import pytest
 
 from dksvd import limits
 from dksvd.errors import DksvdError
-from dksvd.files import delimited, source, spill
+from dksvd.files import source, spill
 from dksvd.files.frames import table_from_frame
 from dksvd.files.tables import Reading, read_own_test, read_table, stream_table
 
@@ -49,7 +49,6 @@ def npz(tmp_path):
 @pytest.fixture(params=[2, 2**20], ids=["tiny blocks", "one block"])
 def any_block_size(request, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_CELLS", request.param)
-    monkeypatch.setattr(delimited, "ROWS_A_BLOCK", 0)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +212,6 @@ def test_stream_keeps_ids_as_written_and_rows_in_order(save, monkeypatch):
 
 def test_large_tables_are_float32_unless_an_integer_would_change(save, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_CELLS", 2)
-    monkeypatch.setattr(delimited, "ROWS_A_BLOCK", 0)
     monkeypatch.setattr(spill, "CELLS_IN_MEMORY", 10)
     text = "x,code\n" + "0.1,3\n" * 20
     assert read_table(save(text)).numbers.dtype == np.float32

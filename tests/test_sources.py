@@ -19,7 +19,7 @@ import pytest
 from dksvd import limits
 from dksvd.data.columns import written_texts
 from dksvd.errors import DksvdError
-from dksvd.files import delimited, source, spill
+from dksvd.files import source, spill
 from dksvd.files.locations import stamp
 from dksvd.files.tables import Reading, read_table, stream_table
 from dksvd_cli.main import main
@@ -239,7 +239,6 @@ def test_a_large_table_lies_in_a_file_without_a_name(tmp_path, monkeypatch, kind
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setattr(source, "BLOCK_CELLS", 20)
-    monkeypatch.setattr(delimited, "ROWS_A_BLOCK", 0)
     monkeypatch.setattr(spill, "CELLS_IN_MEMORY", 100)
     monkeypatch.setattr(spill, "TEXT_BYTES_IN_MEMORY", 500)
     large = read_table(path)

@@ -36,8 +36,6 @@ HEAD_LINES = 100_000
 """The table must start within so many lines."""
 
 CHARACTERS_A_CELL = 4
-ROWS_A_BLOCK, LARGEST_BLOCK_CELLS = 4096, 2**22
-"""Each column of a block has a fixed cost, so a wide table needs larger blocks."""
 
 
 def open_delimited(path: Path, reading: Reading) -> Source:
@@ -127,8 +125,7 @@ def _records(
 
 
 def _batches(path: Path, reading: Reading, separator: str, layout: Layout) -> Iterator[Batch]:
-    wanted = min(ROWS_A_BLOCK * len(layout.names), LARGEST_BLOCK_CELLS)
-    size = CHARACTERS_A_CELL * max(source.BLOCK_CELLS, wanted)
+    size = CHARACTERS_A_CELL * source.block_cells(len(layout.names))
     with _opened(path, reading) as file:
         lines = _lines(file, path.name)
         done = sum(1 for _ in islice(lines, layout.first_row - 1))

@@ -40,7 +40,7 @@ def open_parquet(path: Path) -> Source:
     names = [*schema.names, *(key for key in keys[parts[0]] if key not in schema.names)]
     columns = source.checked_names(names, path.name)
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
-    step = max(1, source.BLOCK_CELLS * BLOCKS_A_BATCH // max(1, len(names)))
+    step = max(1, source.block_cells(len(names)) * BLOCKS_A_BATCH // max(1, len(names)))
 
     def batches() -> Iterator[list[Array]]:
         for part in parts:
@@ -63,9 +63,7 @@ def open_parquet(path: Path) -> Source:
                     yield found + [pa.repeat(value, len(batch)) for value in values]
 
     length = sum(footer.num_rows for footer in footers.values())
-    return Source(
-        path.name, columns, lambda: source.numbered(batches()), length=length
-    )
+    return Source(path.name, columns, lambda: source.numbered(batches()), length=length)
 
 
 def _partition(part: Path, root: Path) -> dict[str, str | None]:

@@ -13,6 +13,7 @@ from dksvd.errors import DksvdError
 from dksvd.files.notation import Notation
 
 BLOCK_CELLS = 2**20
+NARROW, MOST_BLOCKS = 128, 4
 INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 """What pandas calls a row index that has no name."""
 
@@ -37,6 +38,11 @@ class Source:
     usual_mark: str | None = "."  # the decimal mark if no cell tells
     notation: Notation | None = None  # if the format has settled it
     length: int = 0  # the number of rows, if the format states it
+
+
+def block_cells(width: int) -> int:
+    """Each column of a block has a fixed cost, so a wide table gets larger blocks."""
+    return BLOCK_CELLS * min(max(1, width // NARROW), MOST_BLOCKS)
 
 
 def numbered(batches: Iterable[list[Array]]) -> Iterator[Batch]:
