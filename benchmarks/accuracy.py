@@ -17,11 +17,11 @@ from sklearn.svm import SVC, LinearSVC
 
 from benchmarks.datasets import SPLIT, UNSPLIT, Split
 from benchmarks.measuring import Rows, Setup
-from coordinator.simulation import federate, run_in_process, simulate
 from dksvd.audit.canaries import canary_test
 from dksvd.data.partition import partition
+from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
-from dksvd.job import make_job
+from dksvd.simulation.sites import federate, run_in_process, simulate
 
 SITES, FOLDS, BINS, SEEDS = 10, 5, 10, 3
 _OUR_HEADS = "ten sites", "log-loss", "calibration error"

@@ -11,10 +11,10 @@ import numpy as np
 
 from coordinator.polling import statuses
 from coordinator.training import train
+from dksvd.base.settings_files import to_toml
+from dksvd.base.storage import write_atomically
 from dksvd.data.table import table_from_arrays
-from dksvd.membership.folder import ROSTER, Folder
-from dksvd.settings_files import to_toml
-from dksvd.storage import write_atomically
+from dksvd.pki.folder import ROSTER, Folder
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
@@ -77,7 +77,7 @@ class Federation:
     def set_address(self, member, site, address):
         """Where one member's roster says that a site is."""
         roster = Folder(self.root / member).roster()
-        moved = roster.members[site].but(address=address)
+        moved = roster.members[site].replace(address=address)
         roster.including(moved).save(self.root / member / ROSTER)
 
     def start(self, site, **options):

@@ -24,7 +24,7 @@ from benchmarks.daemons import ProcessFederation, deal
 from benchmarks.measuring import Rows
 from benchmarks.relays import Relays
 from coordinator.conductor import Outcome
-from dksvd.model import Model
+from dksvd.pipeline.model import Model
 from dksvd.wire.channels import PING_SECONDS, PING_TIMEOUT_SECONDS
 
 KINDS = ("kill", "freeze", "cut", "silent cut", "coordinator cut")

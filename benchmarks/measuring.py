@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from benchmarks.datasets import Split
 from coordinator import train
 from dksvd.data.table import table_from_arrays
-from dksvd.job import Job
-from dksvd.model import Model
+from dksvd.engine.job import Job
+from dksvd.pipeline.model import Model
 from dksvd_cli.cluster import local_daemons
 from dksvd_cli.site_files import divide
 

@@ -24,8 +24,8 @@ from benchmarks.measuring import (
     timed,
 )
 from benchmarks.relays import Relays
-from coordinator.simulation import federate, run_in_process
-from dksvd.job import make_job
+from dksvd.engine.job import make_job
+from dksvd.simulation.sites import federate, run_in_process
 
 # A child's peak starts from its parent's, so a small process stands between.
 _PEAK = """import resource, subprocess, sys

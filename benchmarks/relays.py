@@ -4,8 +4,8 @@ import asyncio
 import threading
 from contextlib import suppress
 
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import split_address
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import split_address
 
 
 class Relays:

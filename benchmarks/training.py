@@ -17,9 +17,9 @@ from benchmarks.measuring import (
 )
 from coordinator import simulate
 from dksvd import DKSVDClassifier, RefinedClassifier
-from dksvd.model import Model
+from dksvd.pipeline.model import Model
+from dksvd.pipeline.warm_up import warm_up
 from dksvd.sparse.dictionary import unit_rows
-from dksvd.training.warm_up import warm_up
 
 _SEEDS = range(3)
 

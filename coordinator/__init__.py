@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from dksvd.lazy import lazy_exports
+from dksvd.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from coordinator.simulation import simulate
     from coordinator.training import train
+    from dksvd.simulation.sites import simulate
 
 __all__ = ["simulate", "train"]
 __getattr__ = lazy_exports(__name__, {"simulate": "simulation", "train": "training"})

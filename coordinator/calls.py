@@ -8,9 +8,9 @@ from queue import Empty, SimpleQueue
 
 import grpc
 
-from dksvd.errors import DksvdError
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import Member
+from dksvd.base.errors import DksvdError
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import Member
 from dksvd.wire.channels import PING_TIMEOUT_SECONDS, dial
 from dksvd.wire.diagnosis import Diagnosis, diagnose, site_verdict
 from dksvd.wire.v1 import site_pb2 as pb
@@ -21,7 +21,7 @@ _SLOW_SECONDS = 15
 
 
 class Interruption(Exception):
-    """The epoch has ended, but the run can go on in another."""
+    """The attempt has ended, but the run can go on in another."""
 
 
 class Absence(DksvdError):

@@ -1,4 +1,4 @@
-"""Sequencing the phases of a run across daemons, and starting a new epoch after each fault.
+"""Sequencing the phases of a run across daemons, and starting a new attempt after each fault.
 
 Every fault has the same cure. All sites join again, go back to the latest state that all of them
 hold, link up over the edges that work, and go on with new masks.
@@ -13,22 +13,22 @@ import networkx as nx
 
 from coordinator.calls import Absence, Calls, Interruption, to_all
 from coordinator.journal import Journal
-from coordinator.topology import build_graph, make_plan, require_connected
-from dksvd.consensus.plan import MixingPlan
-from dksvd.data.offers import agree
-from dksvd.errors import DksvdError
-from dksvd.membership.folder import Folder
-from dksvd.metrics import Evaluation
-from dksvd.model import Model
-from dksvd.run_record import RunRecord
-from dksvd.training.progress import OnProgress, Progress
-from dksvd.version import RELEASE
+from dksvd.aggregation.plan import MixingPlan
+from dksvd.base.errors import DksvdError
+from dksvd.base.version import RELEASE
+from dksvd.engine.offers import agree
+from dksvd.engine.progress import OnProgress, Progress
+from dksvd.models.metrics import Evaluation
+from dksvd.pipeline.model import Model
+from dksvd.pipeline.run_record import RunRecord
+from dksvd.pipeline.topology import build_graph, make_plan, require_connected
+from dksvd.pki.folder import Folder
 from dksvd.wire.channels import PROTOCOL
 from dksvd.wire.offers import offer_from_wire
 from dksvd.wire.v1 import site_pb2 as pb
 
 CHECKPOINT_SECONDS = 2.0
-_FRUITLESS_EPOCHS = 4
+_FRUITLESS_ATTEMPTS = 4
 ROSTER_DIFFERS = "its roster.toml has other keys for the job's sites than the coordinator's"
 
 
@@ -80,7 +80,10 @@ class Conductor:
                     if self.journal.step > furthest:
                         fruitless, since, furthest = 0, time.monotonic(), self.journal.step
                     fruitless += 1
-                    if fruitless >= _FRUITLESS_EPOCHS and time.monotonic() > since + self.patience:
+                    if (
+                        fruitless >= _FRUITLESS_ATTEMPTS
+                        and time.monotonic() > since + self.patience
+                    ):
                         raise DksvdError(f"the run makes no progress: {interruption}") from None
                     self._tell(f"Recovering from: {interruption}")
                     recoveries = self.journal.record.recoveries + 1
@@ -111,7 +114,7 @@ class Conductor:
             raise Interruption(f"the sites are disconnected, as these links are down: {cut}")
         # The user's weights were for the whole graph.
         whole = graph.number_of_edges() == self._graph.number_of_edges()
-        return make_plan(graph, job if whole else job.but(mixing_weights=()))
+        return make_plan(graph, job if whole else job.replace(mixing_weights=()))
 
     def _start(self, joined: Mapping[str, pb.Joined]) -> Progress:
         digest = self.folder.roster().digest(joined)
@@ -123,11 +126,11 @@ class Conductor:
         offers = {site: offer_from_wire(reply.offer) for site, reply in joined.items()}
         job, new = self.journal.job, not any(reply.states for reply in joined.values())
         if self.journal.record.dropped and not new:
-            job = job.but(ignore=())  # a column to be ignored may have left with its site
+            job = job.replace(ignore=())  # a column to be ignored may have left with its site
         columns, plan = agree(offers, job), self._plan()
         if new:
             # Start uses up an approval, so a full disk here must show before it.
-            self.journal = self.journal.but(columns=columns)
+            self.journal = self.journal.replace(columns=columns)
             self.journal.save(self.folder.path)
         # A site may have left after the first Start reached only some. All need the same columns.
         columns = self.journal.columns or columns

@@ -10,13 +10,13 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from dksvd.base.errors import DksvdError
+from dksvd.base.records import Record, explain
+from dksvd.base.storage import write_atomically
+from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns
-from dksvd.errors import DksvdError
-from dksvd.job import Job
-from dksvd.records import Record, explain
-from dksvd.run_record import RunRecord
-from dksvd.storage import write_atomically
-from dksvd.version import RELEASE
+from dksvd.engine.job import Job
+from dksvd.pipeline.run_record import RunRecord
 from dksvd.wire.v1 import site_pb2 as pb
 
 _FILE = "run.json"
@@ -100,7 +100,7 @@ class Journal(Record):
         return tuple(site for site in self.record.sites if site not in self.record.dropped)
 
     def recording(self, **changes: object) -> Self:
-        return self.but(record=self.record.but(**changes))
+        return self.replace(record=self.record.replace(**changes))
 
     def adding(self, reports: list[pb.Advanced], elapsed: float) -> Self:
         """Bytes add up over the sites; a phase's time is its mean over them."""
@@ -109,7 +109,7 @@ class Journal(Record):
             sent.update(dict(report.phase_bytes))
             for phase, taken in report.phase_seconds.items():
                 seconds[phase] = seconds.get(phase, 0) + taken / len(reports)
-        return self.but(step=max(self.step, reports[0].step)).recording(
+        return self.replace(step=max(self.step, reports[0].step)).recording(
             train_seconds=self.record.train_seconds + elapsed,
             rounds=self.record.rounds + reports[0].rounds,
             phase_seconds=seconds,

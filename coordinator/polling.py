@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import grpc
 
-from dksvd.membership.folder import Folder
+from dksvd.pki.folder import Folder
 from dksvd.wire.channels import dial
 from dksvd.wire.diagnosis import Diagnosis, diagnose
 from dksvd.wire.v1 import site_pb2 as pb
@@ -21,7 +21,7 @@ def ask_all(
     members = folder.roster().members
 
     def one(name: str) -> Reply | Diagnosis:
-        site = members[name].but(address=addresses[name])
+        site = members[name].replace(address=addresses[name])
         try:
             with dial(folder, site) as channel:
                 return ask(SiteStub(channel))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from coordinator.conductor import ROSTER_DIFFERS, join_command
 from coordinator.journal import Journal
 from coordinator.polling import ask_all
-from coordinator.topology import build_graph, make_plan
-from dksvd.data.offers import agree
-from dksvd.errors import DksvdError
-from dksvd.job import Job
-from dksvd.membership.folder import Folder
+from dksvd.base.errors import DksvdError
+from dksvd.engine.job import Job
+from dksvd.engine.offers import agree
+from dksvd.pipeline.topology import build_graph, make_plan
+from dksvd.pki.folder import Folder
 from dksvd.wire.diagnosis import Diagnosis
 from dksvd.wire.offers import offer_from_wire
 

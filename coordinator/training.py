@@ -6,12 +6,12 @@ from typing import Any
 
 from coordinator.conductor import Conductor, Outcome
 from coordinator.journal import Journal
-from dksvd.errors import DksvdError
-from dksvd.job import make_job
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import COORDINATOR
-from dksvd.storage import DiskFull
-from dksvd.training.progress import OnProgress
+from dksvd.base.errors import DksvdError
+from dksvd.base.storage import DiskFull
+from dksvd.engine.job import make_job
+from dksvd.engine.progress import OnProgress
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import COORDINATOR
 
 WAIT_SECONDS = 60.0
 RESUMABLE = ". The run is kept for --resume"

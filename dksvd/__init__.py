@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from dksvd.errors import DksvdError
-from dksvd.lazy import lazy_exports
+from dksvd.base.errors import DksvdError
+from dksvd.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from dksvd.estimators import KSVD, DKSVDClassifier, KSVDClassifier, RefinedClassifier
-    from dksvd.model import load_model
+    from dksvd.pipeline.model import load_model
     from dksvd.sparse.coding import SparseCoder, sparse_code
 
 __all__ = [

@@ -15,13 +15,13 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from dksvd.classifier import softmax
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import ARRAY_LABEL, Table, Texts, name_key, value_key
-from dksvd.errors import DksvdError
+from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
-from dksvd.job import make_job
+from dksvd.models.dictionary import softmax
+from dksvd.simulation.federation import fit
 from dksvd.sparse.coding import sparse_code
-from dksvd.training.local import fit
 
 _JOB_NAMES = {"n_components": "atoms", "n_nonzero_coefs": "sparsity", "max_iter": "iterations"}
 

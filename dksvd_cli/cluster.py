@@ -12,10 +12,10 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from coordinator.training import RESUMABLE
+from dksvd.base.errors import DksvdError
+from dksvd.base.settings_files import to_toml
 from dksvd.data.table import SiteTables
-from dksvd.errors import DksvdError
-from dksvd.membership.roster import COORDINATOR
-from dksvd.settings_files import to_toml
+from dksvd.pki.roster import COORDINATOR
 from dksvd.sparse.threads import thread_count
 from dksvd_cli import launcher
 from dksvd_cli.provisioning import provision

@@ -22,9 +22,9 @@ from pydantic import ConfigDict, TypeAdapter
 from pydantic_core import to_json
 
 from dksvd.data.table import SiteTables
-from dksvd.membership.folder import Folder
 from dksvd.methods import METHODS, load_method
-from dksvd.training.warm_up import warm_up
+from dksvd.pipeline.warm_up import warm_up
+from dksvd.pki.folder import Folder
 from site_server.daemon import serve
 from site_server.host import Host
 

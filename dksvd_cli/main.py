@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from dksvd.errors import DksvdError
-from dksvd.version import RELEASE
+from dksvd.base.errors import DksvdError
+from dksvd.base.version import RELEASE
 from dksvd_cli.output import say
 
 COMMANDS = {

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from dksvd.base.errors import DksvdError
+from dksvd.base.records import explain
+from dksvd.base.settings_files import read_toml
 from dksvd.data.table import DAY_FIRST, MONTH_FIRST, SiteTables, is_number
-from dksvd.errors import DksvdError
+from dksvd.engine.job import Job
 from dksvd.files.locations import Location
 from dksvd.files.reading import Reading
-from dksvd.job import Job
-from dksvd.records import explain
-from dksvd.settings_files import read_toml
 
 if TYPE_CHECKING:
-    from dksvd.model import Model
+    from dksvd.pipeline.model import Model
 
 DATA = "a file, a folder of Parquet files, or a database URL"
 _JOINED = {"ignore", "categorical", "classes", "label_map", "class_weight"}  # may be repeated

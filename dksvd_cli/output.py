@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from dksvd.report.text import printable
 
 if TYPE_CHECKING:
-    from dksvd.training.progress import OnProgress, Progress
+    from dksvd.engine.progress import OnProgress, Progress
 
 _MANY_EXCHANGES = 10_000
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 
-from dksvd.errors import DksvdError
-from dksvd.membership.enrolment import Authority, Request, make_request
-from dksvd.membership.folder import CA_KEY, ROSTER, TLS_CERTIFICATE
-from dksvd.membership.roster import (
+from dksvd.base.errors import DksvdError
+from dksvd.base.settings_files import read_settings
+from dksvd.pki.enrolment import Authority, Request, make_request
+from dksvd.pki.folder import CA_KEY, ROSTER, TLS_CERTIFICATE
+from dksvd.pki.roster import (
     AUTHORITY,
     COORDINATOR,
     NO_KEY,
@@ -15,7 +16,6 @@ from dksvd.membership.roster import (
     check_address,
     check_name,
 )
-from dksvd.settings_files import read_settings
 from site_server.policy import POLICY, Policy
 
 
@@ -51,7 +51,7 @@ def provision(out: Path, addresses: Mapping[str, str]) -> list[str]:
             new.append(name)
     members = authority.roster().members
     changed = [
-        members[name].but(address=address)
+        members[name].replace(address=address)
         for name, address in addresses.items()
         if name in new or members[name].address != address
     ]

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from dksvd.base.errors import DksvdError
+from dksvd.base.limits import MAX_SITES
 from dksvd.data.columns import column_texts, find_column
-from dksvd.data.offers import label_column
 from dksvd.data.partition import PARTITIONS, partition
 from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, Written
-from dksvd.errors import DksvdError
+from dksvd.engine.job import Job
+from dksvd.engine.offers import label_column
 from dksvd.files.locations import short_name
-from dksvd.job import Job
-from dksvd.limits import MOST_SITES
-from dksvd.membership.roster import AUTHORITY, COORDINATOR
+from dksvd.pki.roster import AUTHORITY, COORDINATOR
 from dksvd_cli.options import add_job_options, add_reading_options, read_site, reading_of
 
 DEFAULT_SITES = 3
@@ -36,8 +36,8 @@ def add_site_file_options(parser: argparse.ArgumentParser) -> None:
 def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
     if len(args.files) > 1 and (args.sites is not None or args.partition):
         raise DksvdError("--sites and --partition divide one file; several files are one site each")
-    if not 1 <= (count := DEFAULT_SITES if args.sites is None else args.sites) <= MOST_SITES:
-        raise DksvdError(f"--sites must be 1 to {MOST_SITES:,}")
+    if not 1 <= (count := DEFAULT_SITES if args.sites is None else args.sites) <= MAX_SITES:
+        raise DksvdError(f"--sites must be 1 to {MAX_SITES:,}")
     sites = {}
     for name, path in zip(_site_names(args.files), args.files, strict=True):
         own = [code for files, code in _codes(args) if not files or path in files]

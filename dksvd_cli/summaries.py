@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dksvd.metrics import Evaluation
-from dksvd.run_record import RunRecord
+from dksvd.models.metrics import Evaluation
+from dksvd.pipeline.run_record import RunRecord
 from dksvd_cli.output import show, table_lines
 
-_MOST_CLASSES_SHOWN = 12
+_MAX_CLASSES_SHOWN = 12
 
 
 def evaluation_lines(figures: Evaluation) -> list[str]:
@@ -24,7 +24,7 @@ def evaluation_lines(figures: Evaluation) -> list[str]:
         f"balanced accuracy {balanced}{auroc}.{noise}"
     ]
     recalls = {name: "-" if r is None else f"{r:.1%}" for name, r in figures.recall.items()}
-    if len(recalls) > _MOST_CLASSES_SHOWN:
+    if len(recalls) > _MAX_CLASSES_SHOWN:
         each = ", ".join(f"{name} {recall}" for name, recall in recalls.items())
         return [*lines, f"Recall: {each}.", "The confusion matrix is in --json and the report."]
     rows = [[*pair, *row] for pair, row in zip(recalls.items(), figures.confusion, strict=True)]

@@ -7,14 +7,14 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from dksvd.errors import DksvdError, Refusal
-from dksvd.job import Job
-from dksvd.privacy.accounting import epsilon_spent
-from dksvd.records import Record
-from dksvd.storage import read_bytes, write_atomically
+from dksvd.aggregation.accounting import epsilon_spent
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.base.records import Record
+from dksvd.base.storage import read_bytes, write_atomically
+from dksvd.engine.job import Job
 from site_server.policy import Policy
 
-_MOST_PENDING = 20
+_MAX_PENDING = 20
 
 
 class Proposal(Record):
@@ -40,7 +40,7 @@ class Approvals:
             return
         self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / f"{proposal.code}.pending", proposal.model_dump_json())
-        for old in self._pending_files()[:-_MOST_PENDING]:
+        for old in self._pending_files()[:-_MAX_PENDING]:
             old.unlink()
         raise Refusal(
             f"{reason}its owner must approve the job with `dksvd approve FOLDER {proposal.code}`; "
@@ -106,10 +106,12 @@ class Budget(Record):
         if all(debit.epsilon < epsilon for debit in self.debits if debit.run == run):
             debit = Debit(run=run, time=datetime.now(UTC), epsilon=epsilon, delta=job.delta)
             others = [debit for debit in self.debits if debit.run != run]
-            self.but(debits=(*others, debit))._save(site_folder)
+            self.replace(debits=(*others, debit))._save(site_folder)
 
     def count_job(self, site_folder: Path, data: str) -> None:
-        self.but(jobs=self.jobs | {data: self.jobs.get(data, 0) + 1})._save(site_folder)
+        self.replace(jobs=self.jobs | {data: self.jobs.get(data, 0) + 1})._save(site_folder)
 
     def _save(self, site_folder: Path) -> None:
-        write_atomically(site_folder / "budget.json", self.but(version=2).model_dump_json(indent=1))
+        write_atomically(
+            site_folder / "budget.json", self.replace(version=2).model_dump_json(indent=1)
+        )

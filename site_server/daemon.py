@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from dksvd.errors import DksvdError
-from dksvd.limits import MOST_SITES
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import split_address
+from dksvd.base.errors import DksvdError
+from dksvd.base.limits import MAX_SITES
+from dksvd.pipeline.warm_up import warm_up
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import split_address
 from dksvd.sparse.threads import serial_blas
-from dksvd.training.warm_up import warm_up
 from dksvd.wire.channels import SERVER_OPTIONS, server_credentials
 from dksvd.wire.v1.site_pb2_grpc import add_SiteServicer_to_server
 from site_server.host import Host
@@ -24,7 +24,7 @@ from site_server.logs import JsonFormatter, log
 from site_server.service import SiteService
 
 # Threads start only when needed. Calls are capped below them, so that health never has to queue.
-_THREADS = 2 * MOST_SITES + 64
+_THREADS = 2 * MAX_SITES + 64
 # A stop waits this long for the phase in hand. Files are replaced whole, so none is then damaged.
 _STOP_SECONDS = 20
 

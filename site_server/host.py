@@ -10,23 +10,23 @@ from functools import cached_property
 import numpy as np
 from pydantic import ValidationError
 
+from dksvd.aggregation.accounting import noise_multiplier
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.base.records import explain
+from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns, numbered_columns
-from dksvd.data.offers import Offer, label_column, make_offer
 from dksvd.data.schema import Schema
 from dksvd.data.table import Table
-from dksvd.errors import DksvdError, Refusal
-from dksvd.job import Job
-from dksvd.membership.folder import MASK_KEY, Folder, read_key
-from dksvd.membership.roster import COORDINATOR, Roster
-from dksvd.privacy.accounting import noise_multiplier
-from dksvd.records import explain
-from dksvd.version import RELEASE
+from dksvd.engine.job import Job
+from dksvd.engine.offers import Offer, label_column, make_offer
+from dksvd.pki.folder import MASK_KEY, Folder, read_key
+from dksvd.pki.roster import COORDINATOR, Roster
 from dksvd.wire.channels import PROTOCOL
 from dksvd.wire.v1 import site_pb2 as pb
 from site_server.consent import Approvals, Budget, Proposal
 from site_server.logs import AuditLog, Metrics
 from site_server.policy import POLICY, Policy
-from site_server.run_store import Enlistment, RunStore
+from site_server.run_store import RunManifest, RunStore
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,14 @@ class Host:
         test_table = None if self.test_table is None else policy.offered(self.test_table)
         schema, test_schema = Schema(table), None if test_table is None else Schema(test_table)
         policy.admit_columns(job, schema, label_column(schema, job))
-        offer = make_offer(schema, job, test_schema).but(numbered=numbered_columns(self.table))
+        offer = make_offer(schema, job, test_schema).replace(numbered=numbered_columns(self.table))
         policy.admit_size(job, len(offer.columns), max(2, len(job.classes)), job.atoms)
         return Admission(join.run, proposal, policy, roster, table, test_table, offer, store)
 
     def _store_of(self, run: str) -> RunStore | None:
         with self._store_lock:
             self.store = self.store or RunStore.open(self.folder.path)
-            return self.store if self.store and self.store.enlistment.run == run else None
+            return self.store if self.store and self.store.manifest.run == run else None
 
     def _require_consent(self, proposal: Proposal, policy: Policy) -> None:
         budget, approvals = Budget.load(self.folder.path), Approvals(self.folder.path)
@@ -122,7 +122,7 @@ class Host:
         if not proposal.job.epsilon:
             Budget.load(path).count_job(path, self.data_hash)
         Approvals(path).use(proposal)
-        enlistment = Enlistment(
+        manifest = RunManifest(
             release=RELEASE,
             run=admission.run,
             proposal=proposal,
@@ -132,7 +132,7 @@ class Host:
         )
         with self._store_lock:
             self.store = None  # if the new store cannot be made, the old one is gone all the same
-            store = self.store = RunStore.create(path, enlistment)
+            store = self.store = RunStore.create(path, manifest)
         return store
 
     def _require_members(self, roster: Roster, sites: tuple[str, ...]) -> None:
@@ -147,13 +147,13 @@ class Host:
             raise Refusal(f"its {MASK_KEY} is not the one in its roster.toml")
 
     def _require_unchanged(self, store: RunStore, proposal: Proposal) -> None:
-        first, release = store.enlistment.proposal, store.enlistment.release
+        first, release = store.manifest.proposal, store.manifest.release
         if release != RELEASE:
             raise Refusal(f"release {release} began this run, and only that one can finish it")
         fewer = first.job.allow_dropouts and set(proposal.sites) <= set(first.sites)
-        if proposal != (first.but(sites=proposal.sites) if fewer else first):
+        if proposal != (first.replace(sites=proposal.sites) if fewer else first):
             raise Refusal("the run began with another job or other sites: start a new run")
-        if store.enlistment.data != self.data_hash:
+        if store.manifest.data != self.data_hash:
             raise Refusal("its data has changed since the run began: restore it, or start anew")
 
 

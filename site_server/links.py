@@ -1,4 +1,4 @@
-"""The streams to a site's neighbours, for one epoch."""
+"""The streams to a site's neighbours, for one attempt."""
 
 import hmac
 import threading
@@ -11,22 +11,22 @@ from queue import SimpleQueue
 import grpc
 import numpy as np
 
-from dksvd.consensus.mixing import Exchange
-from dksvd.errors import Refusal
-from dksvd.privacy.masks import Masks
+from dksvd.aggregation.masks import Masks
+from dksvd.aggregation.mixing import Exchange
+from dksvd.base.errors import Refusal
 from dksvd.wire.channels import CHUNK_BYTES, CONNECT_SECONDS
 from dksvd.wire.diagnosis import Diagnosis
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
 
-_MOST_QUEUED = 16  # chunks from one peer; past that, flow control makes it wait
+_MAX_QUEUED = 16  # chunks from one peer; past that, flow control makes it wait
 _HEAD_START = 0.5  # for the end that dials first
 
 Outbox = SimpleQueue[pb.Frame | None]
 
 
 class LinkFailure(Refusal):
-    """The epoch is over, but the run can go on in another."""
+    """The attempt is over, but the run can go on in another."""
 
 
 class Links:
@@ -35,11 +35,11 @@ class Links:
         site: str,
         peers: set[str],
         run: str,
-        epoch: bytes,
+        attempt: bytes,
         masks: Masks,
         dial: Callable[[str], grpc.Channel],
     ) -> None:
-        self.site, self.peers, self.run, self.epoch = site, peers, run, epoch
+        self.site, self.peers, self.run, self.attempt = site, peers, run, attempt
         self.sent: Counter[str] = Counter()
         self.rejected: dict[str, str] = {}  # why a peer's stream was cut
         self.waiting_for: tuple[str, ...] = ()
@@ -97,7 +97,7 @@ class Links:
         """The proof is what stops the CA's holder from answering in a neighbour's place."""
         outbox: Outbox = SimpleQueue()
         proof = self._masks.proof(peer, f"{end} {self.site}")
-        outbox.put(pb.Frame(run=self.run, epoch=self.epoch, proof=proof))
+        outbox.put(pb.Frame(run=self.run, attempt=self.attempt, proof=proof))
         return outbox
 
     def _is_greeting(self, frame: pb.Frame | None, peer: str, end: str) -> bool:
@@ -111,14 +111,14 @@ class Links:
             self._changed.notify_all()
         try:
             for sequence, frame in enumerate(frames, 1):
-                if (frame.run, frame.epoch, frame.sequence) != (self.run, self.epoch, sequence):
+                if (frame.run, frame.attempt, frame.sequence) != (self.run, self.attempt, sequence):
                     self.rejected[peer] = f"{peer} sent a replayed or stray frame"
                     break
                 if frame.ByteSize() > CHUNK_BYTES + 256:
                     self.rejected[peer] = f"{peer} sent an oversized frame"
                     break
                 with self._changed:
-                    self._changed.wait_for(lambda: self._failure or len(inbox) < _MOST_QUEUED)
+                    self._changed.wait_for(lambda: self._failure or len(inbox) < _MAX_QUEUED)
                     if self._failure:
                         break
                     inbox.append(frame)
@@ -148,7 +148,7 @@ class Links:
                 self._outbox[peer].put(
                     pb.Frame(
                         run=self.run,
-                        epoch=self.epoch,
+                        attempt=self.attempt,
                         sequence=self._sequence[peer],
                         step=step,
                         kind=exchange.kind.name,

@@ -6,9 +6,9 @@ import threading
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dksvd.errors import DksvdError
-from dksvd.membership.roster import split_address
-from dksvd.storage import disk_access
+from dksvd.base.errors import DksvdError
+from dksvd.base.storage import disk_access
+from dksvd.pki.roster import split_address
 
 log = logging.getLogger("dksvd.site")
 """For the owner alone. Unlike the audit log, it may quote the site's data."""

@@ -9,17 +9,17 @@ from typing import Literal
 import tomli_w
 from pydantic import Field
 
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.base.limits import MAX_ATOMS
+from dksvd.base.records import Record
+from dksvd.base.settings_files import read_settings
 from dksvd.data.columns import column_names, find_column
 from dksvd.data.schema import FEW_VALUES, Schema, Variety
 from dksvd.data.table import Table
-from dksvd.errors import DksvdError, Refusal
-from dksvd.job import Job
-from dksvd.limits import MOST_ATOMS
-from dksvd.records import Record
-from dksvd.settings_files import read_settings
+from dksvd.engine.job import Job
 
 POLICY = "policy.toml"
-_MOST_DEFAULT_ITERATIONS = 250
+_MAX_DEFAULT_ITERATIONS = 250
 
 
 class Policy(Record):
@@ -51,7 +51,7 @@ class Policy(Record):
     )
     share_model: bool = Field(True, description="The coordinator may have a copy of the model.")
     allow_dropouts: bool = Field(False, description="A run may go on without a site that is away.")
-    most_atoms: int = Field(MOST_ATOMS, ge=1, description="The largest dictionary.")
+    most_atoms: int = Field(MAX_ATOMS, ge=1, description="The largest dictionary.")
     most_iterations: int = Field(10_000, ge=1, description="Warm-up and iterations together.")
     most_memory_mb: int | None = Field(
         None, ge=1, examples=[4096], description="For a job. Unset: half of the machine's memory."
@@ -79,7 +79,7 @@ class Policy(Record):
         needs_epsilon = self.least_protection == "epsilon" or self.budget_epsilon is not None
         self.admit_length((job.iterations or 0) + (job.warmup or 0))
         # A size chosen from the data could be refused only once the budget had been spent.
-        capped = self.most_atoms < MOST_ATOMS or self.most_iterations < _MOST_DEFAULT_ITERATIONS
+        capped = self.most_atoms < MAX_ATOMS or self.most_iterations < _MAX_DEFAULT_ITERATIONS
         unsized = None in (job.atoms, job.iterations, job.warmup)
         objections = {
             f"needs {self.least_sites} sites and the job has {sites}; to opt in, its owner sets "

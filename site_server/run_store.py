@@ -8,16 +8,16 @@ from typing import ClassVar, Generic
 
 from pydantic import Field
 
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.base.storage import Stored, disk_access, read_bytes, sync_folder, write_atomically
+from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns
-from dksvd.errors import DksvdError, Refusal
-from dksvd.storage import Stored, disk_access, read_bytes, sync_folder, write_atomically
-from dksvd.training.state import MemoryT, State
-from dksvd.training.trainer import first_state, memory_type
-from dksvd.version import RELEASE
+from dksvd.engine.state import MemoryT, State
+from dksvd.engine.trainer import first_state, memory_type
 from site_server.consent import Proposal
 
 
-class Enlistment(Stored):
+class RunManifest(Stored):
     FORMAT: ClassVar[str] = "cloud-dksvd site run"
     VERSION: ClassVar[int] = 1
 
@@ -37,9 +37,9 @@ class Checkpoint(Stored, Generic[MemoryT]):
 
 
 class RunStore:
-    def __init__(self, site_folder: Path, enlistment: Enlistment) -> None:
-        self.folder, self.enlistment = site_folder / "run", enlistment
-        self.job = enlistment.proposal.job
+    def __init__(self, site_folder: Path, manifest: RunManifest) -> None:
+        self.folder, self.manifest = site_folder / "run", manifest
+        self.job = manifest.proposal.job
         self._kind = Checkpoint[memory_type(self.job)]  # type: ignore[misc]
         # A failure elsewhere can find this site one step ahead of the others, never two.
         self._recent: dict[int, State] = {}
@@ -52,16 +52,16 @@ class RunStore:
     def open(site_folder: Path) -> "RunStore | None":
         path = site_folder / "run" / "enlistment"
         try:
-            return RunStore(site_folder, Enlistment.load(path)) if path.exists() else None
+            return RunStore(site_folder, RunManifest.load(path)) if path.exists() else None
         except ValueError:
             return None  # that run cannot be resumed, which must not bar a new one
 
     @staticmethod
-    def create(site_folder: Path, enlistment: Enlistment) -> "RunStore":
+    def create(site_folder: Path, manifest: RunManifest) -> "RunStore":
         """Takes the place of any earlier run, unless only another release could finish that."""
         folder, earlier = site_folder / "run", RunStore.open(site_folder)
-        if earlier and earlier.enlistment.release != RELEASE:
-            run = earlier.enlistment.run
+        if earlier and earlier.manifest.release != RELEASE:
+            run = earlier.manifest.run
             if not (site_folder / "models" / f"{run}.dksvd").exists():
                 folder.rename(site_folder / f"run-{run}")
         with disk_access(folder):
@@ -70,9 +70,9 @@ class RunStore:
                 shutil.rmtree(folder)
             folder.mkdir(0o700)
             (folder / "releases").touch()
-        write_atomically(folder / "enlistment", enlistment.to_bytes(), 0o600)
+        write_atomically(folder / "enlistment", manifest.to_bytes(), 0o600)
         sync_folder(site_folder)
-        return RunStore(site_folder, enlistment)
+        return RunStore(site_folder, manifest)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"{step}.checkpoint"
@@ -108,7 +108,7 @@ class RunStore:
 
     def _load(self, step: int) -> State:
         if step == 0:
-            return first_state(self.job, self.enlistment.columns)
+            return first_state(self.job, self.manifest.columns)
         try:
             return self._kind.load(self._path(step)).state
         except DksvdError as error:

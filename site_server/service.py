@@ -11,16 +11,16 @@ from typing import NoReturn, cast
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from dksvd.errors import DksvdError, Refusal
-from dksvd.membership.certificates import SITE, Identity
-from dksvd.membership.roster import COORDINATOR, Member
-from dksvd.training.comparison import own_gain
-from dksvd.training.warm_up import warm_up
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.pipeline.warm_up import warm_up
+from dksvd.pki.certificates import SITE, Identity
+from dksvd.pki.roster import COORDINATOR, Member
+from dksvd.simulation.comparison import own_gain
 from dksvd.wire.channels import CONNECT_SECONDS, dial
 from dksvd.wire.diagnosis import Diagnosis, diagnose
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteServicer
-from site_server.epoch import Epoch, joined
+from site_server.attempt import Attempt, joined
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
 from site_server.logs import log
@@ -34,12 +34,12 @@ class Busy(Exception):
 class SiteService(SiteServicer):
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._epoch: Epoch | None = None
+        self._attempt: Attempt | None = None
         self._changed = threading.Condition()
         self._stopping = False
         self.comparing = ThreadPoolExecutor(1, "compare")
-        # The latest Join, which may be waiting for the epoch before it, and what ends its call.
-        self._claim: tuple[Epoch, Callable[[], object]] | None = None
+        # The latest Join, which may be waiting for the attempt before it, and what ends its call.
+        self._claim: tuple[Attempt, Callable[[], object]] | None = None
 
     def Steer(
         self, commands: Iterator[pb.Command], context: grpc.ServicerContext
@@ -66,17 +66,17 @@ class SiteService(SiteServicer):
         self._caller(context, "Steer", COORDINATOR)
         try:
             join = next(commands, pb.Command()).join
-            with self._new_epoch(join.token, context) as epoch:
+            with self._new_attempt(join.token, context) as attempt:
                 try:
                     warm_up()
-                    yield from epoch.serve(join, commands)
+                    yield from attempt.serve(join, commands)
                 except grpc.RpcError:
                     raise
                 except Exception as error:
                     report = self._failure(error)
-                    epoch.close_links()
+                    attempt.close_links()
                     yield report
-                    # The site stays this coordinator's, which is about to start another epoch.
+                    # The site stays this coordinator's, which is about to start another attempt.
                     next(commands, None)
         except grpc.RpcError:
             pass  # the coordinator has gone
@@ -91,7 +91,7 @@ class SiteService(SiteServicer):
             links = self._changed.wait_for(lambda: self._links_of(greeting), CONNECT_SECONDS / 5)
         try:
             if links is None:
-                raise Refusal("the frame is not of the current run and epoch")
+                raise Refusal("the frame is not of the current run and attempt")
             outbox = links.answer(peer, greeting, frames)
         except Refusal as refusal:
             self._deny(context, peer, "Link", str(refusal))
@@ -115,7 +115,7 @@ class SiteService(SiteServicer):
     def _status(self, context: grpc.ServicerContext) -> pb.SiteStatus:
         self._caller(context, "Status", COORDINATOR, self.host.folder.name)
         try:
-            return epoch.status() if (epoch := self._epoch) else pb.SiteStatus()
+            return attempt.status() if (attempt := self._attempt) else pb.SiteStatus()
         except Exception as error:
             context.abort(grpc.StatusCode.INTERNAL, self._failure(error).failure.text)
 
@@ -123,8 +123,8 @@ class SiteService(SiteServicer):
         """Waits for the phase in hand, unless that is stuck on the disk."""
         with self._changed, suppress(Stalled):
             self._stopping = True
-            while self._epoch:
-                self._epoch.cancel()
+            while self._attempt:
+                self._attempt.cancel()
                 require_responsive(self.host.folder.path)
                 self._changed.wait(POLL_SECONDS)
 
@@ -184,69 +184,69 @@ class SiteService(SiteServicer):
         return ""
 
     def _links_of(self, frame: pb.Frame) -> Links | None:
-        links = self._epoch.links if self._epoch else None
-        return links if links and (links.run, links.epoch) == (frame.run, frame.epoch) else None
+        links = self._attempt.links if self._attempt else None
+        return links if links and (links.run, links.attempt) == (frame.run, frame.attempt) else None
 
     def _notify(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
     @contextmanager
-    def _new_epoch(self, token: bytes, context: grpc.ServicerContext) -> Iterator[Epoch]:
-        """One epoch at a time. A coordinator may replace its own, but not another's."""
-        epoch = Epoch(self.host, token, self._notify)
-        context.add_callback(epoch.cancel)
-        self._await_turn(epoch, context)
+    def _new_attempt(self, token: bytes, context: grpc.ServicerContext) -> Iterator[Attempt]:
+        """One attempt at a time. A coordinator may replace its own, but not another's."""
+        attempt = Attempt(self.host, token, self._notify)
+        context.add_callback(attempt.cancel)
+        self._await_turn(attempt, context)
         try:
-            yield epoch
+            yield attempt
         finally:
-            epoch.cancel()
-            if epoch.links:
+            attempt.cancel()
+            if attempt.links:
                 with suppress(OSError):
-                    self.host.audit.record("sent", run=epoch.run, bytes=epoch.links.sent)
-                    for peer, why in [*epoch.links.rejected.items()]:
+                    self.host.audit.record("sent", run=attempt.run, bytes=attempt.links.sent)
+                    for peer, why in [*attempt.links.rejected.items()]:
                         self.host.audit.record("denied", caller=peer, call="Link", reason=why)
-            self.host.metrics.add("epochs", "finished" if epoch.model else "unfinished")
+            self.host.metrics.add("epochs", "finished" if attempt.model else "unfinished")
             with self._changed:
-                self._epoch = None
-                self._withdraw(epoch)
+                self._attempt = None
+                self._withdraw(attempt)
                 self._changed.notify_all()
-            if epoch.model and self.host.compare_alone and not self._stopping:
-                self.comparing.submit(self._compare, epoch)
+            if attempt.model and self.host.compare_alone and not self._stopping:
+                self.comparing.submit(self._compare, attempt)
 
-    def _await_turn(self, epoch: Epoch, context: grpc.ServicerContext) -> None:
+    def _await_turn(self, attempt: Attempt, context: grpc.ServicerContext) -> None:
         """Of the Joins that queue behind a long phase, the latest wins and the others leave."""
         with self._changed:
             if not context.is_active():
                 raise grpc.RpcError
             if self._claim:
                 earlier, end_call = self._claim
-                if earlier.token != epoch.token and not earlier.cancelled.is_set():
+                if earlier.token != attempt.token and not earlier.cancelled.is_set():
                     raise Busy("it is busy with a run of another coordinator process")
                 end_call()
-            self._claim = epoch, context.cancel
-            while self._epoch and context.is_active():
+            self._claim = attempt, context.cancel
+            while self._attempt and context.is_active():
                 self._changed.wait(POLL_SECONDS)
             if self._stopping or not context.is_active():
-                self._withdraw(epoch)
+                self._withdraw(attempt)
                 raise grpc.RpcError
-            self._epoch = epoch
+            self._attempt = attempt
 
-    def _withdraw(self, epoch: Epoch) -> None:
-        """A claim that outlived its epoch would keep the rows' caches."""
-        if self._claim and self._claim[0] is epoch:
+    def _withdraw(self, attempt: Attempt) -> None:
+        """A claim that outlived its attempt would keep the rows' caches."""
+        if self._claim and self._claim[0] is attempt:
             self._claim = None
 
-    def _compare(self, epoch: Epoch) -> None:
+    def _compare(self, attempt: Attempt) -> None:
         """Tell the owner what federating gained. It gives way to the next job, and to a stop."""
 
         def give_way(_: object) -> None:
-            if self._epoch or self._stopping:
+            if self._attempt or self._stopping:
                 raise Busy
 
-        assert epoch.model and epoch.trainer
+        assert attempt.model and attempt.trainer
         try:
-            epoch.tell_owner(own_gain(epoch.trainer.site, epoch.model, give_way))
+            attempt.tell_owner(own_gain(attempt.trainer.site, attempt.model, give_way))
         except Busy:
             pass
         except Exception:

@@ -6,7 +6,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from dksvd.storage import stalled_file
+from dksvd.base.storage import stalled_file
 from dksvd.wire.channels import PING_SECONDS, PING_TIMEOUT_SECONDS
 
 STALL_SECONDS = PING_SECONDS + PING_TIMEOUT_SECONDS

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.daemons import Federation, reserved_ports
+from dksvd.pipeline.warm_up import warm_up
 from dksvd.sparse.threads import serial_blas
-from dksvd.training.warm_up import warm_up
 from tests.samples import blobs, site_tables
 from tests.seeding import seeded_secrets
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dksvd.privacy.releases import Selected, Selection, Sum
+from dksvd.aggregation.contribution import Selected, Selection, Sum
 
 
 def replay(step, answers=None):

@@ -62,5 +62,5 @@ def split(x, y, sites):
 
 
 def site_tables(x, y, sites):
-    """What coordinator.simulation.federate takes."""
+    """What dksvd.simulation.sites.federate takes."""
     return {f"s{n}": (table_from_arrays(*rows), None) for n, rows in enumerate(split(x, y, sites))}

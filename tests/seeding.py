@@ -8,16 +8,16 @@ from unittest.mock import patch
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from dksvd.privacy.streams import content_key
+from dksvd.aggregation.streams import content_key
 from site_server.run_store import RunStore
 
 _create_store = RunStore.create
 
 
-def _store_with_secret_by_name(site_folder, enlistment):
+def _store_with_secret_by_name(site_folder, manifest):
     """Daemons enlist in any order, so they cannot share one stream."""
     secret = random.Random(site_folder.name).randbytes(32).hex()
-    return _create_store(site_folder, enlistment.but(secret=secret))
+    return _create_store(site_folder, manifest.replace(secret=secret))
 
 
 def _key_by_place(secret, context, values):
@@ -31,9 +31,9 @@ def seeded_secrets():
     draw = random.Random(2).randbytes
     keys = SimpleNamespace(generate=lambda: X25519PrivateKey.from_private_bytes(draw(32)))
     with (
-        patch("dksvd.training.local.secrets", SimpleNamespace(token_bytes=draw)),
-        patch("dksvd.training.local.X25519PrivateKey", keys),
-        patch("dksvd.consensus.summing.content_key", _key_by_place),
+        patch("dksvd.simulation.federation.secrets", SimpleNamespace(token_bytes=draw)),
+        patch("dksvd.simulation.federation.X25519PrivateKey", keys),
+        patch("dksvd.aggregation.aggregator.content_key", _key_by_place),
         patch.object(RunStore, "create", _store_with_secret_by_name),
     ):
         yield

@@ -5,13 +5,13 @@ import pytest
 
 from benchmarks.daemons import Federation
 from coordinator import simulate
-from coordinator.simulation import federate, run_in_process
 from dksvd import load_model
 from dksvd.data.partition import PARTITIONS, partition
 from dksvd.data.table import table_from_arrays
-from dksvd.job import make_job
+from dksvd.engine.job import make_job
+from dksvd.engine.trainer import Trainer
 from dksvd.methods import METHODS
-from dksvd.training.trainer import Trainer
+from dksvd.simulation.sites import federate, run_in_process
 from tests.samples import QUICK, blobs, digits, site_tables, split
 
 X, Y = digits()
@@ -29,7 +29,7 @@ def test_each_step_from_one_state_agrees_to_rounding(method, scheme):
     pooled, many = federate(divided("iid", 1), job), federate(divided(scheme), job)
     while not pooled.first.finished:
         for trainer in many.trainers.values():
-            Trainer.__init__(trainer, trainer.site, trainer.summer, pooled.first.state)
+            Trainer.__init__(trainer, trainer.site, trainer.aggregator, pooled.first.state)
         pooled.step()
         many.step()
         expected, found = pooled.first.state, many.first.state

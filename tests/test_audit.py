@@ -5,19 +5,19 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from coordinator.simulation import federate
+from dksvd.aggregation.masks import Masks
 from dksvd.audit import views
 from dksvd.audit.matching import neighbours
 from dksvd.audit.membership import threshold_test
 from dksvd.audit.rows import AllRows, choose_held_out
 from dksvd.audit.run import audit
 from dksvd.audit.verdict import luck_bar
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import table_from_arrays
-from dksvd.errors import DksvdError
-from dksvd.job import make_job
-from dksvd.privacy.masks import Masks
+from dksvd.engine.job import make_job
+from dksvd.simulation.federation import fit
+from dksvd.simulation.sites import federate
 from dksvd.sparse.dictionary import unit_rows
-from dksvd.training.local import fit
 from dksvd_cli.main import main
 from tests.samples import blobs, digits, site_tables
 
@@ -92,7 +92,7 @@ def test_averaging_does_not_show_the_one_row_of_a_class_that_another_site_holds(
 
 def test_missing_masks_and_noise_are_noticed(monkeypatch):
     monkeypatch.setattr(Masks, "cover_words", lambda self, words: None)
-    monkeypatch.setattr("dksvd.consensus.summing.Summer._noise", lambda *_: 0.0)
+    monkeypatch.setattr("dksvd.aggregation.aggregator.Aggregator._noise", lambda *_: 0.0)
     assert audited(*few_digits(), sites=20).verdict.found
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from coordinator.simulation import federate, run_in_process
 from dksvd.audit.canaries import canary_test
 from dksvd.data.table import table_from_arrays
-from dksvd.job import make_job
+from dksvd.engine.job import make_job
+from dksvd.simulation.sites import federate, run_in_process
 from tests.samples import blobs, digits
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.columns import column_texts, written_texts
 from dksvd.data.encoding import EncodedTable
-from dksvd.errors import DksvdError
 from dksvd.files.frames import table_from_frame
 from dksvd.files.tables import Reading, read_table
-from dksvd.model import load_model
+from dksvd.pipeline.model import load_model
 from dksvd_cli.main import main
 
 MOMENTS = pd.to_datetime(["2021-07-25 14:30:05", "1955-01-02 00:00:00", None])

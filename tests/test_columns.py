@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator import simulate
-from coordinator.simulation import federate, run_in_process
-from dksvd.errors import DksvdError
-from dksvd.features import iblt
+from dksvd.aggregation.contribution import Kind
+from dksvd.base.errors import DksvdError
+from dksvd.engine.job import make_job
+from dksvd.engine.site import Site
+from dksvd.engine.state import State
 from dksvd.files.frames import as_table
-from dksvd.job import make_job
-from dksvd.privacy.releases import Kind
-from dksvd.training.site import Site
-from dksvd.training.state import State
+from dksvd.simulation.sites import federate, run_in_process
+from dksvd.steps import iblt
 from tests.samples import QUICK, clinic, site_tables, sites_of
 
 SETTINGS = QUICK | {"label": "outcome"}
@@ -127,7 +127,7 @@ def test_a_site_that_holds_a_name_cannot_see_anothers_one_row_of_it(viewers_rows
     frames[0].loc[: viewers_rows - 1, "Smoker"] = frames[1].loc[0, "Smoker"] = "Opium"
     for _ in range(10):
         federation, seen = federate(sites_of(frames), make_job(**SETTINGS | settings)), {}
-        federation.first.summer.after_sum = lambda kind, own, total, seen=seen: seen.update(
+        federation.first.aggregator.after_sum = lambda kind, own, total, seen=seen: seen.update(
             {kind: total - own}
         )
         federation.step()

@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kstest
 
-from coordinator.topology import build_graph, make_plan
-from dksvd.consensus import fixed_point
-from dksvd.consensus.plan import MixingPlan
-from dksvd.consensus.summing import Summer
-from dksvd.errors import DksvdError, Refusal
-from dksvd.job import make_job
-from dksvd.privacy.accounting import noise_multiplier
-from dksvd.privacy.releases import Kind, Release
-from dksvd.privacy.streams import content_key, secret_normals
-from dksvd.training import local
+from dksvd.aggregation import fixed_point
+from dksvd.aggregation.accounting import noise_multiplier
+from dksvd.aggregation.aggregator import Aggregator
+from dksvd.aggregation.contribution import Contribution, Kind
+from dksvd.aggregation.plan import MixingPlan
+from dksvd.aggregation.streams import content_key, secret_normals
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.engine.job import make_job
+from dksvd.pipeline.topology import build_graph, make_plan
+from dksvd.simulation import federation as local
 from dksvd.wire.v1 import site_pb2 as pb
 
 SHAPES = ["complete", "ring", "line", "star", "random"]
@@ -26,24 +26,26 @@ def plan_for(count, **settings):
     return make_plan(build_graph([f"s{n}" for n in range(count)], job), job), job
 
 
-def summers_for(count, **settings):
+def aggregators_for(count, **settings):
     plan, job = plan_for(count, **settings)
     masks = local.fresh_masks(plan) if job.protected else {}
     draw = local.secrets.token_bytes  # the one that is seeded
-    return [Summer(site, plan, job, draw(32), masks.get(site)) for site in plan.sites]
+    return [Aggregator(site, plan, job, draw(32), masks.get(site)) for site in plan.sites]
 
 
-def add(summers, values, blur=0.0, place="0.1", budget=1.0, rows=1000):
+def add(aggregators, values, min_noise=0.0, place="0.1", budget=1.0, rows=1000):
     """Each site's result, and the vectors sent."""
     sent = []
     adding = {
-        summer.site: summer.add(Release(Kind.ATOMS, own, 1, blur, rows=rows), place, budget)
-        for summer, own in zip(summers, values, strict=True)
+        aggregator.site: aggregator.add(
+            Contribution(Kind.ATOMS, own, 1, blur, rows=rows), place, budget
+        )
+        for aggregator, own in zip(aggregators, values, strict=True)
     }
     sums = local.deliver(
         adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy())
     )
-    return np.array([sums[summer.site].values for summer in summers]), sent
+    return np.array([sums[aggregator.site].values for aggregator in aggregators]), sent
 
 
 def vectors(count, size=50, seed=0):
@@ -53,7 +55,7 @@ def vectors(count, size=50, seed=0):
 @given(st.integers(1, 30), st.sampled_from(SHAPES), st.integers(0, 9))
 def test_exact_gives_every_site_the_same_bits_in_two_messages_an_edge(count, topology, seed):
     values = vectors(count, seed=seed)
-    sums, sent = add(summers_for(count, topology=topology, seed=seed), values)
+    sums, sent = add(aggregators_for(count, topology=topology, seed=seed), values)
     assert (sums == sums[0]).all()
     np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=1e-9)
     assert len(sent) == 2 * (count - 1)
@@ -64,8 +66,10 @@ def test_exact_gives_every_site_the_same_bits_in_two_messages_an_edge(count, top
 @pytest.mark.parametrize("count", [2, 4, 10, 21])
 def test_gossip_meets_its_tolerance_on_the_unmasked_sum(count, topology, protection):
     values = vectors(count) / 100
-    summers = summers_for(count, topology=topology, consensus="gossip", protection=protection)
-    sums, _ = add(summers, values)
+    aggregators = aggregators_for(
+        count, topology=topology, consensus="gossip", protection=protection
+    )
+    sums, _ = add(aggregators, values)
     assert np.abs(sums - values.sum(axis=0)).max() < 1e-6
 
 
@@ -73,8 +77,8 @@ def test_chebyshev_beats_plain_rounds_which_leave_sites_apart():
     settings = {"topology": "random", "consensus": "gossip", "protection": "none"}
     values, rounds = vectors(40), plan_for(40, **settings)[0].gossip
     assert rounds[-1].before
-    plain, _ = add(summers_for(40, gossip_rounds=len(rounds), **settings), values)
-    accelerated, _ = add(summers_for(40, **settings), values)
+    plain, _ = add(aggregators_for(40, gossip_rounds=len(rounds), **settings), values)
+    accelerated, _ = add(aggregators_for(40, **settings), values)
     assert np.ptp(plain, axis=0).max() > 1000 * np.ptp(accelerated, axis=0).max()
 
 
@@ -85,9 +89,9 @@ def test_a_small_graph_takes_one_round_for_each_eigenvalue(topology, rounds):
 
 def test_the_users_own_mixing_weights_are_used():
     weights = "0.667 0.333 0; 0.333 0.333 0.333; 0 0.333 0.667"
-    summers = summers_for(3, topology="line", consensus="gossip", mixing_weights=weights)
-    assert summers[0].plan.weights["s0"]["s1"] == 0.333
-    np.testing.assert_allclose(add(summers, vectors(3))[0][2], vectors(3).sum(0), atol=1e-5)
+    aggregators = aggregators_for(3, topology="line", consensus="gossip", mixing_weights=weights)
+    assert aggregators[0].plan.weights["s0"]["s1"] == 0.333
+    np.testing.assert_allclose(add(aggregators, vectors(3))[0][2], vectors(3).sum(0), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -118,50 +122,50 @@ def test_the_default_tree_stays_shallow():
 
 
 def test_what_a_site_sends_is_uniform_and_never_repeats():
-    summers, zeros = summers_for(3), np.zeros((3, 5000))
-    first, again = (add(summers, zeros, blur=1)[1][0] for _ in range(2))
+    aggregators, zeros = aggregators_for(3), np.zeros((3, 5000))
+    first, again = (add(aggregators, zeros, min_noise=1)[1][0] for _ in range(2))
     assert kstest(first.view(np.uint16) / 2**16, "uniform").pvalue > 1e-9
     assert (first == again).mean() < 0.01
 
 
 @pytest.mark.parametrize("consensus", ["exact", "gossip"])
 def test_masks_that_do_not_cancel_are_noticed(consensus):
-    summers = summers_for(3, consensus=consensus)
-    summers[1].masks = summers_for(3)[1].masks
+    aggregators = aggregators_for(3, consensus=consensus)
+    aggregators[1].masks = aggregators_for(3)[1].masks
     with pytest.raises(Refusal, match="masks did not cancel"):
-        add(summers, vectors(3))
+        add(aggregators, vectors(3))
 
 
 @pytest.mark.parametrize("value", [1001, -1001, np.nan])
 def test_a_value_out_of_range_is_refused_before_it_can_wrap(value):
     with pytest.raises(Refusal, match="range"):
-        add(summers_for(3), np.full((3, 4), value))
+        add(aggregators_for(3), np.full((3, 4), value))
 
 
 def test_the_largest_allowed_values_do_not_wrap():
-    sums, _ = add(summers_for(4), np.full((4, 4), 1024.0), blur=1e-3, rows=1024)
+    sums, _ = add(aggregators_for(4), np.full((4, 4), 1024.0), min_noise=1e-3, rows=1024)
     np.testing.assert_allclose(sums, 4096, atol=0.1)
 
 
 def test_a_long_noisy_sum_takes_sixteen_bits_a_value():
     values = vectors(4, 20_000)
-    sums, sent = add(summers_for(4), values, blur=1)
+    sums, sent = add(aggregators_for(4), values, min_noise=1)
     assert {vector.nbytes for vector in sent} == {2 * 20_000 + 8}
     assert (sums[0] - values.sum(axis=0)).std() == pytest.approx((4 / 3) ** 0.5, rel=0.03)
 
 
 def test_only_the_total_decides_whether_sixteen_bits_were_enough():
-    def sizes(summers, values):
-        sums, sent = add(summers, values, blur=1, rows=10**6)
+    def sizes(aggregators, values):
+        sums, sent = add(aggregators, values, min_noise=1, rows=10**6)
         np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=7)
         return [vector.nbytes // 20_000 for vector in sent]
 
-    summers, values = summers_for(4), vectors(4, 20_000)
+    aggregators, values = aggregators_for(4), vectors(4, 20_000)
     values[1:3, 7] = 9e5, -9e5
-    assert sizes(summers, values) == [2] * 6
+    assert sizes(aggregators, values) == [2] * 6
     values[:, 7:9] = 3000, -3000  # each fits alone, and their overflows are of opposite signs
-    assert sizes(summers, values) == [2] * 6 + [4] * 6
-    assert sizes(summers, values) == [4] * 6
+    assert sizes(aggregators, values) == [2] * 6 + [4] * 6
+    assert sizes(aggregators, values) == [4] * 6
 
 
 @given(st.sampled_from([1, 2, 4]), st.integers(0, 40), st.integers(0, 99))
@@ -176,36 +180,38 @@ def test_packed_integers_add_up_or_fail_their_checksum(lanes, count, seed):
 
 @pytest.mark.parametrize("settings", [{}, {"epsilon": 3}, {"consensus": "gossip"}])
 def test_the_low_bits_of_a_noisy_count_say_nothing(settings):
-    summers = summers_for(2, **settings)
-    sums, _ = add(summers, np.full((2, 5000), 3.0), blur=1, rows=2**30)
+    aggregators = aggregators_for(2, **settings)
+    sums, _ = add(aggregators, np.full((2, 5000), 3.0), min_noise=1, rows=2**30)
     np.testing.assert_allclose(sums * 2, np.rint(sums * 2), atol=1e-4)
 
 
 @pytest.mark.parametrize("colluders", [1, 3])
 def test_the_noise_left_after_colluders_take_out_theirs_is_the_blur(colluders):
-    sums, _ = add(summers_for(5, colluders=colluders), np.zeros((5, 40_000)), blur=2)
+    sums, _ = add(aggregators_for(5, colluders=colluders), np.zeros((5, 40_000)), min_noise=2)
     assert sums[0].std() * np.sqrt((5 - colluders) / 5) == pytest.approx(2, rel=0.03)
 
 
 def test_epsilon_sizes_the_noise_by_the_share_of_the_budget():
     assert noise_multiplier(1, 2e-5) == pytest.approx(3.7306, abs=1e-3)  # Balle and Wang's bound
-    sums, _ = add(summers_for(3, epsilon=1, delta=2e-5), np.zeros((3, 40_000)), budget=0.25)
+    sums, _ = add(aggregators_for(3, epsilon=1, delta=2e-5), np.zeros((3, 40_000)), budget=0.25)
     assert sums[0].std() * np.sqrt(2 / 3) == pytest.approx(2 * 3.7306, rel=0.03)
 
 
 def test_a_retry_repeats_its_noise_and_nothing_else_does(monkeypatch):
-    monkeypatch.setattr("dksvd.consensus.summing.content_key", content_key)  # seeding replaces it
-    summers, values = summers_for(3), vectors(3, 2000)
+    monkeypatch.setattr(
+        "dksvd.aggregation.aggregator.content_key", content_key
+    )  # seeding replaces it
+    aggregators, values = aggregators_for(3), vectors(3, 2000)
 
-    def noise(summers, values, place="0.1"):
-        return add(summers, values, blur=1, place=place)[0][0] - values.sum(axis=0)
+    def noise(aggregators, values, place="0.1"):
+        return add(aggregators, values, min_noise=1, place=place)[0][0] - values.sum(axis=0)
 
-    first = noise(summers, values)
-    assert np.array_equal(first, noise(summers, values))
+    first = noise(aggregators, values)
+    assert np.array_equal(first, noise(aggregators, values))
     others = (
-        noise(summers, values + 1e-3),
-        noise(summers, values, "1.1"),
-        noise(summers_for(3), values),
+        noise(aggregators, values + 1e-3),
+        noise(aggregators, values, "1.1"),
+        noise(aggregators_for(3), values),
     )
     assert all(abs(np.corrcoef(first, other)[0, 1]) < 0.15 for other in others)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dksvd.job import Job, make_job
+from dksvd.engine.job import Job, make_job
 from dksvd_cli import options
 from dksvd_cli.main import COMMANDS, _parse
 

@@ -8,8 +8,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from dksvd import limits
-from dksvd.errors import DksvdError
+from dksvd.base import limits
+from dksvd.base.errors import DksvdError
 from dksvd.files import source, spill
 from dksvd.files.frames import table_from_frame
 from dksvd.files.tables import Reading, read_own_test, read_table, stream_table
@@ -152,7 +152,7 @@ def test_damaged_and_absent_files_are_named(save, tmp_path, name):
 
 def test_too_many_columns(save):
     with pytest.raises(DksvdError, match="the limit is"):
-        read_table(save(",".join("1" * (limits.MOST_FEATURES + 2))))
+        read_table(save(",".join("1" * (limits.MAX_FEATURES + 2))))
 
 
 @pytest.mark.parametrize("stray", ["high", "inf", "1e999", "1_0", "+-1", "5%", "(5)"])

@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from dksvd.errors import DksvdError
+from dksvd.base.errors import DksvdError
 from dksvd.files.tables import Reading, read_table
 
 NAMES = ["age", "Sex", "blood pressure", "HbA1c", "x1", "dose (mg)", "seen_on", "Größe", "outcome"]

@@ -16,13 +16,13 @@ from benchmarks.daemons import dksvd, free_address
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.preflight import check
-from dksvd.consensus.mixing import Exchange
-from dksvd.errors import DksvdError
-from dksvd.job import make_job
-from dksvd.membership import certificates
-from dksvd.membership.folder import Folder, read_key, write_key
-from dksvd.privacy.masks import Masks
-from dksvd.privacy.releases import Kind
+from dksvd.aggregation.contribution import Kind
+from dksvd.aggregation.masks import Masks
+from dksvd.aggregation.mixing import Exchange
+from dksvd.base.errors import DksvdError
+from dksvd.engine.job import make_job
+from dksvd.pki import certificates
+from dksvd.pki.folder import Folder, read_key, write_key
 from dksvd.wire import channels
 from dksvd.wire.channels import dial
 from dksvd.wire.v1 import site_pb2 as pb
@@ -127,11 +127,11 @@ def test_a_site_does_not_dial_a_neighbour_whose_key_is_not_in_its_roster(
     key = federation.running["s1"]._service.host.folder.certificate
     pin = certificates.Identity.of(key).tls_key
     genuine = Folder(federation.coordinator).roster()
-    edit_roster(federation.coordinator, lambda r: r.including(r.site[1].but(tls_key=pin)))
+    edit_roster(federation.coordinator, lambda r: r.including(r.site[1].replace(tls_key=pin)))
     with pytest.MonkeyPatch.context() as patch:  # a coordinator that overlooks the other rosters
         digest = genuine.digest(federation.addresses)
         patch.setattr(type(genuine), "digest", lambda roster, sites: digest)
-        patch.setattr("coordinator.conductor._FRUITLESS_EPOCHS", 1)
+        patch.setattr("coordinator.conductor._FRUITLESS_ATTEMPTS", 1)
         with pytest.raises(DksvdError, match="no link on s0-s1"):
             federation.train(**QUICK, wait=0)
     assert calls_to_impostor == ["Steer"]
@@ -143,15 +143,15 @@ def test_only_a_neighbour_in_the_plan_sends_frames_and_only_as_itself(federation
     def intrude(progress):
         if progress.step != 3:
             return
-        links = federation.running["s0"]._service._epoch.links
+        links = federation.running["s0"]._service._attempt.links
         greeting = pb.Frame(
-            run=links.run, epoch=links.epoch, proof=links._masks.proof("s1", "dial s1")
+            run=links.run, attempt=links.attempt, proof=links._masks.proof("s1", "dial s1")
         )
         for folder, frame in [
             (Folder(federation.root / "s2"), greeting),  # a member, but no neighbour
             (reissued(federation, "s2", name="s1"), greeting),
             (Folder(federation.coordinator), greeting),
-            (Folder(federation.root / "s1"), pb.Frame(run=links.run, epoch=links.epoch)),
+            (Folder(federation.root / "s1"), pb.Frame(run=links.run, attempt=links.attempt)),
             (Folder(federation.root / "s1"), pb.Frame(run="old", proof=greeting.proof)),
         ]:
             codes.append(code_of(federation, folder, lambda s, f=frame: next(s.Link(iter([f])))))
@@ -162,7 +162,7 @@ def test_only_a_neighbour_in_the_plan_sends_frames_and_only_as_itself(federation
 
 
 def test_a_removed_site_is_refused_without_a_restart(federation):
-    edit_roster(federation.root / "s0", lambda roster: roster.but(site=roster.site[:2]))
+    edit_roster(federation.root / "s0", lambda roster: roster.replace(site=roster.site[:2]))
     link = lambda stub: next(stub.Link(iter([pb.Frame()])))  # noqa: E731
     assert code_of(federation, Folder(federation.root / "s2"), link) == DENIED
     with pytest.raises(DksvdError, match="s0: 's2' is not in its roster"):
@@ -172,7 +172,7 @@ def test_a_removed_site_is_refused_without_a_restart(federation):
 def test_a_swapped_mask_key_is_named(federation):
     other = X25519PrivateKey.generate().public_key().public_bytes_raw().hex()
     before = Folder(federation.root / "s1").roster()
-    edit_roster(federation.root / "s1", lambda r: r.including(r.site[2].but(mask_key=other)))
+    edit_roster(federation.root / "s1", lambda r: r.including(r.site[2].replace(mask_key=other)))
     with pytest.raises(DksvdError, match=r"s1: its roster\.toml has other keys"):
         federation.train(**QUICK)
     before.save(federation.root / "s1" / "roster.toml")
@@ -241,14 +241,14 @@ def fields(frame):
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_frame_ends_the_epoch_and_not_the_run(federation, damage):
+def test_a_damaged_frame_ends_the_attempt_and_not_the_run(federation, damage):
     for site in federation.tables:
         federation.set_policy(site, least_protection="none")
     settings, told = QUICK | {"protection": "none"}, []
 
     def tamper(progress):
         if progress.step == 4 and not told:
-            links = federation.running["s1"]._service._epoch.links
+            links = federation.running["s1"]._service._attempt.links
             honest = links._outbox["s0"]
 
             class Tampering:
@@ -269,12 +269,18 @@ def test_a_frame_with_any_byte_changed_gives_a_vector_of_the_right_size_or_a_ref
     key = X25519PrivateKey.from_private_bytes(bytes(range(32)))
     masks = Masks("a", key, {"b": key.public_key().public_bytes_raw()}, b"")
     links, frames, own = (
-        Links("a", {"b"}, "run", b"epoch", masks, None),
+        Links("a", {"b"}, "run", b"attempt", masks, None),
         SimpleQueue(),
         np.arange(4),
     )
     frame = pb.Frame(
-        run="run", epoch=b"epoch", sequence=1, step=7, kind="ATOMS", size=32, chunk=own.tobytes()
+        run="run",
+        attempt=b"attempt",
+        sequence=1,
+        step=7,
+        kind="ATOMS",
+        size=32,
+        chunk=own.tobytes(),
     )
     content = bytearray(frame.SerializeToString())
     content[at % len(content)] ^= flip
@@ -286,7 +292,7 @@ def test_a_frame_with_any_byte_changed_gives_a_vector_of_the_right_size_or_a_ref
     links.answer("b", pb.Frame(proof=masks.proof("b", "dial b")), iter(frames.get, None))
     with suppress(LinkFailure):
         (vector,) = links.exchange(Exchange(Kind.ATOMS, own, (), ("b",)), 7)
-        assert (vector.shape, frame.step, frame.epoch) == (own.shape, 7, b"epoch")
+        assert (vector.shape, frame.step, frame.attempt) == (own.shape, 7, b"attempt")
     frames.put(None)
 
 

@@ -5,14 +5,14 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import ValidationError
 
-from coordinator.simulation import federate, simulate
-from dksvd.errors import Refusal
-from dksvd.features import images
-from dksvd.features.patches import SIDE, Describer, PatchFeatures, _pooling
-from dksvd.job import Job
-from dksvd.model import Model
-from dksvd.privacy.releases import Kind, Sum
-from dksvd.training.site import Site
+from dksvd.aggregation.contribution import Kind, Sum
+from dksvd.base.errors import Refusal
+from dksvd.engine.job import Job
+from dksvd.engine.site import Site
+from dksvd.models.patches import SIDE, Describer, PatchFeatures, _pooling
+from dksvd.pipeline.model import Model
+from dksvd.simulation.sites import federate, simulate
+from dksvd.steps import images
 from tests.replays import replay
 from tests.samples import digits, site_tables, split, stripes
 

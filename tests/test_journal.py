@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from coordinator import conductor
-from dksvd.errors import DksvdError
-from dksvd.storage import write_atomically
-from dksvd.version import RELEASE
+from dksvd.base.errors import DksvdError
+from dksvd.base.storage import write_atomically
+from dksvd.base.version import RELEASE
 from tests.samples import QUICK
 from tests.test_recovery import at_step, interrupt
 
@@ -69,7 +69,7 @@ def test_a_run_of_another_release_is_neither_resumed_nor_destroyed(federation):
 
 WRITER = """
 import sys
-from dksvd.storage import replacing
+from dksvd.base.storage import replacing
 with replacing(sys.argv[1]) as temporary:
     temporary.write_text("whole")
     print(flush=True)

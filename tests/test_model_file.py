@@ -10,10 +10,10 @@ from sklearn import metrics
 
 from dksvd import DksvdError, load_model
 from dksvd.data.table import table_from_arrays
-from dksvd.job import make_job
-from dksvd.metrics import Tally
-from dksvd.model import Model
-from dksvd.training.local import fit
+from dksvd.engine.job import make_job
+from dksvd.models.metrics import Tally
+from dksvd.pipeline.model import Model
+from dksvd.simulation.federation import fit
 from tests.samples import QUICK, blobs
 
 X, Y = blobs(features=2, classes=2)
@@ -43,7 +43,7 @@ def test_a_damaged_file_is_refused(model, place, flip, cut):
 
 @pytest.mark.parametrize("sizes", [[30, 30], [-1, 31], [2**62, 2**62], [30]])
 def test_sizes_that_would_lead_the_kernel_astray_are_refused(model, sizes):
-    forged = model.but(classifier=model.classifier.but(sizes=np.array(sizes)))
+    forged = model.replace(classifier=model.classifier.replace(sizes=np.array(sizes)))
     with pytest.raises(DksvdError, match="damaged"):
         Model.from_bytes(forged.to_bytes(), "it")
 

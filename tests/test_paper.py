@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from benchmarks.daemons import Federation
-from coordinator.simulation import federate, run_in_process
+from dksvd.aggregation.contribution import Kind
 from dksvd.data.table import table_from_arrays
-from dksvd.job import make_job
-from dksvd.model import make_model
-from dksvd.privacy.releases import Kind
-from dksvd.training.progress import progress_of
+from dksvd.engine.job import make_job
+from dksvd.engine.progress import progress_of
+from dksvd.pipeline.model import make_model
+from dksvd.simulation.sites import federate, run_in_process
 from dksvd_cli import output
 from dksvd_cli.main import main
 from tests.samples import as_options, blobs, site_tables

@@ -16,11 +16,11 @@ from benchmarks.relays import Relays
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.preflight import check
-from dksvd.errors import DksvdError
+from dksvd.base.errors import DksvdError
+from dksvd.engine.job import make_job
+from dksvd.engine.trainer import Trainer
 from dksvd.files.frames import as_table
-from dksvd.job import make_job
-from dksvd.membership.folder import Folder
-from dksvd.training.trainer import Trainer
+from dksvd.pki.folder import Folder
 from site_server.consent import Approvals
 from site_server.links import Links
 from site_server.logs import Metrics
@@ -179,14 +179,14 @@ def test_a_check_cannot_replace_the_store_of_a_run_that_is_enlisting(federation,
             time.sleep(0.1)
         return store
 
-    def create_during_a_check(folder, enlistment):
+    def create_during_a_check(folder, manifest):
         if folder.name != "s1":
-            return create(folder, enlistment)
+            return create(folder, manifest)
         join = join_command(Journal.begin(make_job(), federation.tables, True))
         checks.append(threading.Thread(target=host.admit, args=[join]))
         checks[0].start()
         opened.wait(1)
-        store = create(folder, enlistment)
+        store = create(folder, manifest)
         created.set()
         return store
 
@@ -296,6 +296,6 @@ def test_a_wrong_address_or_authority_is_named_at_once(federation):
         federation.train(**QUICK)
     stranger = Federation(federation.root / "other", federation.tables)
     roster = Folder(stranger.coordinator).roster()
-    roster.but(site=folder.roster().site[1:]).save(stranger.coordinator / "roster.toml")
+    roster.replace(site=folder.roster().site[1:]).save(stranger.coordinator / "roster.toml")
     with pytest.raises(DksvdError, match="another authority"):
         stranger.train(**QUICK)

@@ -15,13 +15,13 @@ from benchmarks.daemons import Federation, ProcessFederation, dksvd, free_addres
 from benchmarks.faults import run_with_faults, same_model_everywhere, schedule
 from benchmarks.relays import Relays
 from coordinator import conductor
-from coordinator.simulation import federate, run_in_process
 from coordinator.training import train
 from dksvd import load_model
-from dksvd.errors import DksvdError, Refusal
-from dksvd.job import make_job
-from dksvd.training.state import State
-from dksvd.training.trainer import Trainer
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.engine.job import make_job
+from dksvd.engine.state import State
+from dksvd.engine.trainer import Trainer
+from dksvd.simulation.sites import federate, run_in_process
 from dksvd.wire import channels
 from dksvd_cli.provisioning import provision
 from site_server.run_store import RunStore
@@ -161,9 +161,9 @@ def test_a_run_goes_on_without_a_dropout_and_sums_no_step_twice(four, monkeypatc
     stopping = threading.Thread(target=four.stop, args=["s3"])
 
     def leave_after_the_sum(self):
-        if self.summer.site == "s3" and self.state.step == 9:
+        if self.aggregator.site == "s3" and self.state.step == 9:
             stopping.start()
-            assert service._epoch.cancelled.wait(90)
+            assert service._attempt.cancelled.wait(90)
         return update(self)
 
     monkeypatch.setattr(Trainer, "update", leave_after_the_sum)
@@ -191,7 +191,7 @@ def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
     code, seen, told = Trainer.code, [], []
 
     def slow(self):
-        if self.summer.site == "s2" and self.state.step == 5:
+        if self.aggregator.site == "s2" and self.state.step == 5:
             time.sleep(channels.PING_SECONDS + channels.PING_TIMEOUT_SECONDS + 4)
             wait_until(lambda: told)
             seen.append(dksvd("status", four.coordinator).stdout)

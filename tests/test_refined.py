@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_moons
 
-from coordinator.simulation import federate, simulate
-from dksvd.job import Job
-from dksvd.privacy.releases import LEAST_ROWS
+from dksvd.aggregation.contribution import MIN_SUPPORT
+from dksvd.engine.job import Job
+from dksvd.simulation.sites import federate, simulate
 from tests.samples import blobs, digits, site_tables, split
 
 PLAIN = {"protection": "none", "test_share": 0}
@@ -74,8 +74,8 @@ def test_given_options_win():
     settings = {"atoms": 12, "sparsity": 2, "scaling": "center", "warmup": 2, "iterations": 7}
     model = simulate([blobs()], **settings)
     own = model.classifier
-    assert (len(own.atoms), own.sparsity, own.embedding.scaling) == (12, 2, "center")
-    assert own.embedding.metric is None
+    assert (len(own.atoms), own.sparsity, own.scaler.scaling) == (12, 2, "center")
+    assert own.scaler.metric is None
     assert [len(curve) for curve in model.curves.values()] == [2, 7]
 
 
@@ -101,19 +101,19 @@ def test_test_rows_take_no_part():
     again = federate(site_tables(x[~tested], y[~tested], 1), job)
     while again.first.state.census is None:
         again.step()
-    again.first.state = again.first.state.but(census=state.census)
+    again.first.state = again.first.state.replace(census=state.census)
     again.run()
     mine, theirs = state.classifier, again.first.state.classifier
     np.testing.assert_allclose(
-        mine.logits(mine.embedding.apply(x)), theirs.logits(theirs.embedding.apply(x)), atol=1e-4
+        mine.logits(mine.scaler.apply(x)), theirs.logits(theirs.scaler.apply(x)), atol=1e-4
     )
 
 
 def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
     x, y = blobs(90, 64)
     model = simulate(split(x, y, 3), test_share=0)
-    own, rows = model.classifier, model.classifier.embedding.apply(x)
-    assert (own.sizes * LEAST_ROWS <= np.bincount(y)).all()
+    own, rows = model.classifier, model.classifier.scaler.apply(x)
+    assert (own.sizes * MIN_SUPPORT <= np.bincount(y)).all()
     # Beyond its class's mean, a row is noise that only a leak could put in an atom.
     means = np.stack([rows[y == label].mean(axis=0) for label in range(3)])
     private = rows - means[y]
@@ -128,4 +128,4 @@ def test_a_private_run_keeps_to_its_budget_and_learns(method):
     federation.run()
     own = federation.first.state.classifier
     assert federation.first.state.spent == pytest.approx(1)
-    assert np.mean(own.logits(own.embedding.apply(x[6000:])).argmax(axis=1) != y[6000:]) < 0.03
+    assert np.mean(own.logits(own.scaler.apply(x[6000:])).argmax(axis=1) != y[6000:]) < 0.03

@@ -9,13 +9,13 @@ import pytest
 from dp_accounting import get_sigma_gaussian
 from scipy.stats import norm
 
-from coordinator.simulation import federate
-from dksvd.consensus.summing import Summer
+from dksvd.aggregation.aggregator import Aggregator
+from dksvd.aggregation.contribution import Kind, Selection
+from dksvd.base.storage import digest
 from dksvd.data.table import Texts, table_from_arrays
-from dksvd.job import make_job
-from dksvd.privacy.releases import Kind, Selection
-from dksvd.storage import digest
-from dksvd.training.site import Site
+from dksvd.engine.job import make_job
+from dksvd.engine.site import Site
+from dksvd.simulation.sites import federate
 from tests.replays import replay
 from tests.samples import blobs, digits, stripes
 
@@ -94,19 +94,19 @@ def record_run(table, job, monkeypatch):
     first, releases, sums, steps = federation.first, [], [], []
 
     def add(release, place, budget):
-        total = yield from Summer.add(first.summer, release, place, budget)
+        total = yield from Aggregator.add(first.aggregator, release, place, budget)
         releases.append(release)
         sums.append(replace(total, values=total.values.copy()))
         return total
 
     def select(selection, place, budget):
         releases.append(selection)
-        sums.append(Summer.select(first.summer, selection, place, budget))
+        sums.append(Aggregator.select(first.aggregator, selection, place, budget))
         return sums[-1]
 
-    monkeypatch.setattr(first.summer, "add", add)
-    monkeypatch.setattr(first.summer, "select", select)
-    monkeypatch.setattr("dksvd.features.iblt.secrets", SimpleNamespace(randbits=lambda bits: 1))
+    monkeypatch.setattr(first.aggregator, "add", add)
+    monkeypatch.setattr(first.aggregator, "select", select)
+    monkeypatch.setattr("dksvd.steps.iblt.secrets", SimpleNamespace(randbits=lambda bits: 1))
     while not first.finished:
         stage, before, earlier = first.stage, first.state, len(sums)
         federation.step()
@@ -122,9 +122,9 @@ def relative_move(whole, less):
         assert set(moves) <= {0, 1} and less.counts.keys() <= whole.counts.keys()
         return sum(moves) / whole.keys_per_row
     assert replace(whole, values=whole.values.shape) == replace(less, values=less.values.shape)
-    if not whole.bound:
+    if not whole.sensitivity:
         return float(not np.array_equal(whole.values, less.values)) * 2
-    return np.linalg.norm(whole.values - less.values) / whole.bound
+    return np.linalg.norm(whole.values - less.values) / whole.sensitivity
 
 
 def bounded_moves(table, job, monkeypatch):
@@ -141,7 +141,7 @@ def bounded_moves(table, job, monkeypatch):
             releases, after = replay(step.stage.step(site, step.before), step.sums)
             # All but the values, and so each message's size and the model, follows from the sums.
             counted = {counter: getattr(step.after, counter) for counter in COUNTERS}
-            assert digest(after.but(**counted)) == digest(step.after), name
+            assert digest(after.replace(**counted)) == digest(step.after), name
             for whole, less in zip(step.releases, releases, strict=True):
                 moved, kind = relative_move(whole, less), getattr(whole, "kind", Selection)
                 assert moved < 1.001, (name, kind, row)
@@ -201,6 +201,6 @@ def test_the_sums_of_a_run_together_keep_to_epsilon(method, make_table, colluder
             # The threshold leaves a lone row's keys a chance of δ/2, which gives away the noise.
             noise = (answer.threshold - 1) / norm.isf(job.delta / 2 / request.keys_per_row)
             spent += request.keys_per_row / noise**2
-        elif request.bound:
-            spent += (request.bound / answer.noise) ** 2 / left
+        elif request.sensitivity:
+            spent += (request.sensitivity / answer.noise) ** 2 / left
     assert 0.5 < spent * get_sigma_gaussian(job.epsilon, job.delta / 2) ** 2 <= 1 + 1e-9

@@ -10,14 +10,14 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from coordinator.simulation import simulate
-from coordinator.topology import build_graph, make_plan
+from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
-from dksvd.job import make_job
+from dksvd.pipeline.run_record import RunRecord
+from dksvd.pipeline.topology import build_graph, make_plan
 from dksvd.report.atoms import describe
 from dksvd.report.page import render
-from dksvd.run_record import RunRecord
-from dksvd.training.local import fit
+from dksvd.simulation.federation import fit
+from dksvd.simulation.sites import simulate
 from dksvd_cli.main import main
 from tests.samples import QUICK, blobs, digits, split
 
@@ -101,7 +101,7 @@ def test_names_stay_text():
         frame = pd.DataFrame(x, columns=names).assign(kind=np.array(names)[y])
         model = fitted(frame, np.array(names)[y], sparsity=2, classes=names)
         run = RunRecord(sites=names, edges=[names[:2]], dropped={names[2]: 7})
-        return Page(model.but(run=run, notes=tuple(names)), names[0])
+        return Page(model.replace(run=run, notes=tuple(names)), names[0])
 
     marked, plain = page(MARKUP), page(["a", "b", "c"])
     assert {tag for tag, _ in marked.tags} == {tag for tag, _ in plain.tags}
@@ -114,12 +114,12 @@ def test_names_stay_text():
 
 def test_control_characters_and_bytes_that_are_not_unicode_become_spaces(model):
     run = RunRecord(sites=["a\x00b", "c\nd"])
-    page = Page(model.but(run=run), "caf\udce9.dksvd")
+    page = Page(model.replace(run=run), "caf\udce9.dksvd")
     assert page.said_in("h1")[0] == "caf .dksvd" and {"a b", "c d"} <= set(page.said_in("text"))
 
 
 def test_the_page_renders_without_details_and_then_speaks_of_no_atoms(model):
-    page = Page(model.but(notes=()), make=render)
+    page = Page(model.replace(notes=()), make=render)
     assert {"Test figures", "Learning curves", "Federation", "Settings"} <= set(page.said_in("h2"))
     assert not re.search("atom|dictionar|spars", re.sub(r"--\w+", "", page.text), re.IGNORECASE)
 
@@ -186,7 +186,7 @@ def test_atoms_of_image_features_are_pictured_as_their_class(channels):
 def test_100_classes_and_200_sites_make_a_small_page():
     model = fitted(*blobs(2000, 4, 100), method="ksvd", atoms=100, sparsity=1, iterations=1)
     plan = make_plan(build_graph([f"site{n}" for n in range(200)], model.job), model.job)
-    model = model.but(run=RunRecord(sites=plan.sites, edges=plan.edges, tree=plan.parents))
+    model = model.replace(run=RunRecord(sites=plan.sites, edges=plan.edges, tree=plan.parents))
     page = Page(model)
     assert page.pictures()[0].shape == (100, 100, 3) and "Commonest errors" in page.text
     assert "200 sites and 19,900 links" in page.text and set(plan.sites) <= {*page.said_in("title")}

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from coordinator.simulation import federate, simulate
-from dksvd.features.embedding import Moments, likely_scaling, make_embedding
-from dksvd.job import Job
+from dksvd.engine.job import Job
+from dksvd.models.scaler import Moments, likely_scaling, make_scaler
+from dksvd.simulation.sites import federate, simulate
 from tests.samples import blobs, site_tables
 
 
@@ -52,8 +52,8 @@ def test_scaling_follows_from_the_moments(mean, spread, scaling):
 
 @pytest.mark.parametrize("scaling", ["none", "center", "standard"])
 def test_any_row_is_embedded_at_length_one(scaling):
-    embedding = make_embedding(moments([1, 2, 3], [1, 0, 2]), scaling)
-    rows = embedding.apply(np.array([[1, 2, 3], [np.nan] * 3, [1e300, -1e300, 0]]))
+    scaler = make_scaler(moments([1, 2, 3], [1, 0, 2]), scaling)
+    rows = scaler.apply(np.array([[1, 2, 3], [np.nan] * 3, [1e300, -1e300, 0]]))
     np.testing.assert_allclose(np.linalg.norm(rows, axis=1), 1, rtol=1e-5)
     np.testing.assert_allclose(rows[1], rows[0], atol=1e-6)
 

@@ -10,9 +10,9 @@ from benchmarks.daemons import Federation
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.polling import ask_all
+from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
-from dksvd.job import make_job
-from dksvd.membership.folder import Folder
+from dksvd.pki.folder import Folder
 
 COLUMNS = ["name", "patient", "code", "ward", "age", "outcome"]
 VALUES = ["P7", "P8", "P900", "7", "900", "C3", "C900", "east", "attic", "ill", "well", "kuru"]

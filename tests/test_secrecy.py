@@ -10,7 +10,7 @@ from scipy import stats
 
 from benchmarks.daemons import Federation, ProcessFederation
 from coordinator.journal import Journal
-from dksvd.job import make_job
+from dksvd.engine.job import make_job
 from site_server.links import Links
 from site_server.run_store import RunStore
 from tests.samples import QUICK, blobs, site_tables
@@ -76,7 +76,7 @@ def test_a_daemon_draws_another_noise_secret_when_all_else_is_the_same(tmp_path,
         with federation:
             models.add(federation.train().model.fingerprint)
         stores = [RunStore.open(federation.root / site) for site in federation.tables]
-        secrets += [bytes.fromhex(store.enlistment.secret) for store in stores]
+        secrets += [bytes.fromhex(store.manifest.secret) for store in stores]
         shutil.rmtree(federation.root)
         shutil.copytree(tmp_path / "fresh", federation.root)
     assert len(set(secrets)) == 6 and min(map(len, secrets)) >= 32

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dksvd import limits
+from dksvd.base import limits
+from dksvd.base.errors import DksvdError
 from dksvd.data.columns import written_texts
-from dksvd.errors import DksvdError
 from dksvd.files import source, spill
 from dksvd.files.locations import stamp
 from dksvd.files.tables import Reading, read_table, stream_table
@@ -187,7 +187,7 @@ def test_a_stata_file_is_called_by_its_name(tmp_path, version):
 
 @pytest.mark.parametrize("start", [b"", b"x,y\n" + b"1,2\n" * 2000])
 def test_a_long_line_is_refused_before_its_end_is_read(tmp_path, start):
-    packed = gzip.compress(start + b"1" * 4 * limits.MOST_LINE_CHARACTERS, 1)
+    packed = gzip.compress(start + b"1" * 4 * limits.MAX_LINE_CHARACTERS, 1)
     (tmp_path / "a.csv.gz").write_bytes(packed[:-100])
     with pytest.raises(DksvdError, match="too long a line"):
         read_table(tmp_path / "a.csv.gz")
@@ -206,7 +206,7 @@ def test_a_stray_cell_is_refused_but_stray_formatting_is_not(tmp_path):
         read_table(tmp_path / "a.xlsx")
 
 
-@pytest.mark.parametrize("shape", [(9, limits.MOST_FEATURES + 1), (limits.MOST_ROWS + 1, 1)])
+@pytest.mark.parametrize("shape", [(9, limits.MAX_FEATURES + 1), (limits.MAX_ROWS + 1, 1)])
 def test_an_npz_over_a_limit_is_refused_from_its_header(tmp_path, shape):
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("x.npy", "w") as file:
         header = {"descr": "<f8", "fortran_order": False, "shape": shape}
@@ -217,7 +217,7 @@ def test_an_npz_over_a_limit_is_refused_from_its_header(tmp_path, shape):
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_too_many_rows(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(limits, "MOST_ROWS", 2)
+    monkeypatch.setattr(limits, "MAX_ROWS", 2)
     getattr(FRAME, f"to_{kind}")(tmp_path / f"a.{kind}")
     with pytest.raises(DksvdError, match="too many rows"):
         read_table(tmp_path / f"a.{kind}")

@@ -180,7 +180,7 @@ def test_groups_give_the_codes_and_gradients_of_separate_dictionaries():
     x, atoms = (part.astype(np.float32) for part in problem())
     grouped, own = Dictionary(atoms, np.array([37, 0, 33])), np.arange(len(x)) % 2 * 2
     codes, weight = grouped.code(x, 4), np.linspace(-1, 1, 3 * len(x)).reshape(-1, 3)
-    pull = grouped.pull(x, codes, weight)
+    pull = grouped.gradient(x, codes, weight)
     for group, part in (0, slice(0, 37)), (2, slice(37, 70)):
         alone = sparse_code(x, atoms[part], 4).toarray()
         residual = x - alone @ atoms[part]
@@ -188,7 +188,7 @@ def test_groups_give_the_codes_and_gradients_of_separate_dictionaries():
         np.testing.assert_allclose(pull[part], alone.T @ (weight[:, [group]] * residual), atol=1e-3)
         pairs = np.column_stack([np.arange(len(x)), np.full(len(x), group)])
         np.testing.assert_allclose(grouped.residuals(x, codes, pairs), residual, atol=1e-3)
-    np.testing.assert_array_equal(grouped.misfits(x, 4), codes.residual)
+    np.testing.assert_array_equal(grouped.squared_residuals(x, 4), codes.residual)
     np.testing.assert_array_equal(
         grouped.code_own(x, own, 4).index[:, 0], codes.index[np.arange(len(x)), own]
     )

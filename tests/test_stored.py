@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.simulation import federate
 from dksvd import load_model
-from dksvd.job import Job
-from dksvd.membership.roster import Roster
-from dksvd.model import make_model
-from dksvd.settings_files import read_settings
-from dksvd.training.trainer import Trainer
+from dksvd.base.settings_files import read_settings
+from dksvd.engine.job import Job
+from dksvd.engine.trainer import Trainer
+from dksvd.pipeline.model import make_model
+from dksvd.pki.roster import Roster
+from dksvd.simulation.sites import federate
 from site_server.consent import Budget
 from site_server.policy import Policy
 from site_server.run_store import RunStore
@@ -41,11 +41,11 @@ def test_models_still_predict(stored):
 
 def test_an_unfinished_run_goes_on_from_its_checkpoint(stored):
     store, journal = RunStore.open(stored), json.loads((stored / "run.json").read_text())
-    assert (store.enlistment.run, store.job) == (journal["run"], Job(**journal["job"]))
+    assert (store.manifest.run, store.job) == (journal["run"], Job(**journal["job"]))
     state = store.restore(journal["step"])
     federation = federate(sites_of([clinic(seed) for seed in range(3)]), store.job)
     for trainer in federation.trainers.values():
-        Trainer.__init__(trainer, trainer.site, trainer.summer, state)
+        Trainer.__init__(trainer, trainer.site, trainer.aggregator, state)
     federation.run()
     assert state.step > 0 and knows_the_clinic(make_model(store.job, federation.first.state))
 

@@ -15,10 +15,10 @@ from coordinator import conductor
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.preflight import check
-from dksvd.errors import DksvdError
-from dksvd.job import make_job
-from dksvd.membership.folder import Folder
-from dksvd.training.trainer import Trainer
+from dksvd.base.errors import DksvdError
+from dksvd.engine.job import make_job
+from dksvd.engine.trainer import Trainer
+from dksvd.pki.folder import Folder
 from dksvd.wire.channels import dial
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
@@ -111,7 +111,7 @@ def computing(monkeypatch, site, step):
     code, reached, released = Trainer.code, threading.Event(), threading.Event()
 
     def slow(self):
-        if (self.summer.site, self.state.step) == (site, step):
+        if (self.aggregator.site, self.state.step) == (site, step):
             reached.set()
             released.wait()
         code(self)
@@ -205,4 +205,4 @@ def test_sites_share_their_columns_when_the_first_leaves_during_the_start(tmp_pa
         monkeypatch.setattr(Host, "enlist", fail_once_at_s1)
         outcome = federation.train(**QUICK, label="Outcome", allow_dropouts=True, wait=1)
     assert outcome.run.dropped == {"s0": 0}
-    assert len({RunStore.open(tmp_path / f"s{n}").enlistment.columns for n in (1, 2, 3)}) == 1
+    assert len({RunStore.open(tmp_path / f"s{n}").manifest.columns for n in (1, 2, 3)}) == 1

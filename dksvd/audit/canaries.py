@@ -11,13 +11,13 @@ import numpy as np
 from scipy.special import log_softmax
 
 from dksvd.audit.membership import threshold_test
+from dksvd.base.records import Record
 from dksvd.data.columns import column_texts
-from dksvd.data.offers import label_column
 from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, Texts
-from dksvd.job import Job
-from dksvd.model import Model
-from dksvd.records import Record
+from dksvd.engine.job import Job
+from dksvd.engine.offers import label_column
+from dksvd.pipeline.model import Model
 
 Train = Callable[[Mapping[str, SiteTables], Job], Model]
 
@@ -61,7 +61,7 @@ def canary_test(
         start += len(table)
 
     # A canary among the test rows would count as trained on, and flatter the result.
-    model = train(planted, job.but(test_share=0.0))
+    model = train(planted, job.replace(test_share=0.0))
     losses = np.concatenate([_losses(model, table) for table, _ in canaries if len(table)])
     trained = np.concatenate([half for _, half in canaries])
     result = threshold_test("cross-entropy", losses[trained], losses[~trained])

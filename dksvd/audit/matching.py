@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dksvd.privacy.releases import LEAST_ROWS
+from dksvd.aggregation.contribution import MIN_SUPPORT
 
 _ROUNDING = 1e-6  # added to distances, so that equal rows have a ratio of one
 _BLOCK_VALUES = 2**22
@@ -19,13 +19,13 @@ _BLOCK_VALUES = 2**22
 def neighbours(vectors: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each unit vector's five nearest unit targets and their distances, nearest first."""
     size = max(16, _BLOCK_VALUES // len(targets))
-    nearest = np.empty((len(vectors), LEAST_ROWS), np.intp)
+    nearest = np.empty((len(vectors), MIN_SUPPORT), np.intp)
     distances = np.empty(nearest.shape)
     for start in range(0, len(vectors), size):
         part = slice(start, start + size)
         cosines = vectors[part] @ targets.T
         np.abs(cosines, out=cosines)
-        for rank in range(LEAST_ROWS):  # several times faster than argpartition
+        for rank in range(MIN_SUPPORT):  # several times faster than argpartition
             nearest[part, rank] = best = cosines.argmax(axis=1)
             cosines[np.arange(len(best)), best] = -1
         distances[part] = _sines(vectors[part], targets[nearest[part]])

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy.special import logsumexp
 
-from dksvd.classifier import Classifier
-from dksvd.records import Record
+from dksvd.base.records import Record
+from dksvd.models.dictionary import DictionaryClassifier
 
 _BLOCK = 8192
 
@@ -17,13 +17,15 @@ class Membership(Record):
     interval: tuple[float, float]  # 95%, DeLong's
 
 
-def losses(classifier: Classifier, rows: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+def losses(
+    classifier: DictionaryClassifier, rows: np.ndarray, labels: np.ndarray
+) -> dict[str, np.ndarray]:
     """The residual under a row's own class's atoms, and its log odds against that class."""
     residuals, odds = np.empty((2, len(rows)))
     for start in range(0, len(rows), _BLOCK):
         part = slice(start, start + _BLOCK)
         own = np.arange(len(rows[part])), labels[part]
-        energies = classifier.dictionary.misfits(rows[part], classifier.sparsity)
+        energies = classifier.dictionary.squared_residuals(rows[part], classifier.sparsity)
         residuals[part] = energies[own] if energies.shape[1] > 1 else energies[:, 0]
         # Ordered as the cross-entropy is, but sure rows do not all round to zero.
         logits = classifier.logits(rows[part])

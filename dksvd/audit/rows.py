@@ -5,30 +5,30 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dksvd.audit.matching import neighbours
-from dksvd.audit.verdict import FOUND_RATIO, LEAST_HELD_OUT
+from dksvd.audit.verdict import FOUND_RATIO, MIN_HELD_OUT
+from dksvd.base.errors import DksvdError
 from dksvd.data.columns import column_texts, need_column
-from dksvd.data.offers import label_column
 from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, value_key
-from dksvd.errors import DksvdError
-from dksvd.job import Job
-from dksvd.model import Model
+from dksvd.engine.job import Job
+from dksvd.engine.offers import label_column
+from dksvd.pipeline.model import Model
 from dksvd.sparse.dictionary import unit_rows
 
-_ONE_IN, _MOST_HELD_OUT = 5, 2000
+_ONE_IN, _MAX_HELD_OUT = 5, 2000
 
 
 class AllRows:
     """The rows as the dictionary sees them, those without a usable label included."""
 
     def __init__(self, tables: Sequence[Table], model: Model) -> None:
-        self.embedding = model.classifier.embedding
-        self.embedded = np.concatenate([rows for table in tables for rows in model.embedded(table)])
+        self.scaler = model.classifier.scaler
+        self.scaled = np.concatenate([rows for table in tables for rows in model.scaled(table)])
         self.labels = np.concatenate([_labels(table, model) for table in tables])
 
     def offsets(self) -> np.ndarray:
         """The direction of each row from the mean of its class."""
-        offsets = self.embedded.copy()
+        offsets = self.scaled.copy()
         for label in np.unique(self.labels):
             offsets[self.labels == label] -= offsets[self.labels == label].mean(axis=0)
         return unit_rows(offsets)
@@ -50,14 +50,14 @@ def choose_held_out(tables: Sequence[Table], job: Job, rows: AllRows) -> np.ndar
     for label in np.unique(rows.labels):
         members = random.permutation(np.flatnonzero(rows.labels == label))
         turn[members] = np.arange(1, len(members) + 1) / len(members)
-    quota = min(_MOST_HELD_OUT, int((turn <= 1 / _ONE_IN).sum()))
-    if quota < LEAST_HELD_OUT:
+    quota = min(_MAX_HELD_OUT, int((turn <= 1 / _ONE_IN).sum()))
+    if quota < MIN_HELD_OUT:
         raise DksvdError(
             f"there are too few rows to audit: a fifth of each class makes {quota}, and the "
-            f"control needs {LEAST_HELD_OUT}"
+            f"control needs {MIN_HELD_OUT}"
         )
     chosen = np.argsort(turn, kind="stable")[:quota]
-    nearest, distances = neighbours(rows.embedded[chosen], rows.embedded)
+    nearest, distances = neighbours(rows.scaled[chosen], rows.scaled)
     groups, held = _groups(tables, job), np.zeros(len(turn), bool)
     for row, near, distance in zip(chosen, nearest, distances, strict=True):
         if held.sum() < quota:

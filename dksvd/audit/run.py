@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from dksvd.aggregation.contribution import Kind
 from dksvd.audit import views
 from dksvd.audit.canaries import Canaries, canary_test
 from dksvd.audit.membership import Membership, losses, threshold_test
@@ -11,17 +12,16 @@ from dksvd.audit.rows import AllRows, choose_held_out, without
 from dksvd.audit.search import RESIDUALS, ROWS, Coded, Search
 from dksvd.audit.verdict import Verdict, judge
 from dksvd.audit.views import History, Recorder, Seen, Sight
+from dksvd.base.records import Record
 from dksvd.data.table import SiteTables
-from dksvd.job import Job
-from dksvd.model import Model, make_model
-from dksvd.privacy.releases import Kind
-from dksvd.records import Record
-from dksvd.training.local import LocalFederation
-from dksvd.training.progress import OnProgress, progress_of
-from dksvd.training.state import State
+from dksvd.engine.job import Job
+from dksvd.engine.progress import OnProgress, progress_of
+from dksvd.engine.state import State
+from dksvd.pipeline.model import Model, make_model
+from dksvd.simulation.federation import LocalFederation
 
 Federate = Callable[..., LocalFederation]
-"""Takes the sites' tables, the job and an observer, as coordinator.simulation.federate does."""
+"""Takes the sites' tables, the job and an observer, as dksvd.simulation.sites.federate does."""
 
 _ROW_SHAPED = Kind.ATOMS, Kind.CLASS_MEANS, Kind.REGRESSION, Kind.COVARIANCE
 
@@ -108,11 +108,11 @@ class _Watch:
     def finish(self) -> None:
         assert self._state.classifier is not None
         atoms = Sight(views.MODEL, self._state.classifier.atoms)
-        self.search.against_all([atoms], ROWS, self.rows().embedded)
+        self.search.against_all([atoms], ROWS, self.rows().scaled)
 
     def rows(self) -> AllRows:
         assert self._state.classifier is not None
-        if self._rows is None or self._rows.embedding is not self._state.classifier.embedding:
+        if self._rows is None or self._rows.scaler is not self._state.classifier.scaler:
             self._rows = AllRows(self._tables, make_model(self._job, self._state))
         return self._rows
 
@@ -141,7 +141,7 @@ class _Watch:
         """A line for each of the most used atoms, then one for each feature if the metric moved."""
         assert after.classifier is not None
         count, width = after.classifier.atoms.shape
-        lines = len(seen.total) - width * (after.classifier.embedding is not self.rows().embedding)
+        lines = len(seen.total) - width * (after.classifier.scaler is not self.rows().scaler)
         self._search_atoms(seen, np.sort(np.argsort(-self._usage[:count])[:lines]))
         if lines < len(seen.total):
             products = seen.changed(lambda vectors: vectors[lines:])
@@ -165,11 +165,11 @@ class _Watch:
             sights = seen.changed(lambda vectors: vectors[:, :width])
             history = self._history(seen.kind, len(seen.total), width)
             sights += history.follow(np.arange(len(seen.total)), sights)
-            self.search.against_all(sights, ROWS, rows.embedded)
+            self.search.against_all(sights, ROWS, rows.scaled)
         elif seen.kind is Kind.REGRESSION:
             # A line of XᵀX is a sum of its atom's users' codes, which the atoms turn into rows.
             sights = seen.changed(lambda vectors: vectors[:, :count] @ atoms)
-            self.search.against_all(sights, ROWS, rows.embedded)
+            self.search.against_all(sights, ROWS, rows.scaled)
         else:
             # A column of the scatter shows a row that is alone in having that feature.
             sights = seen.changed(lambda vectors: vectors[:width].T)
@@ -185,9 +185,9 @@ def _membership(
     trained = [trainer.site.rows(state, "train") for trainer in federation.trainers.values()]
     members = losses(
         classifier,
-        np.concatenate([part.embedded(classifier.embedding) for part in trained]),
+        np.concatenate([part.scaled(classifier.scaler) for part in trained]),
         np.concatenate([part.labels for part in trained]),
     )
     control = held & (rows.labels >= 0)
-    others = losses(classifier, rows.embedded[control], rows.labels[control])
+    others = losses(classifier, rows.scaled[control], rows.labels[control])
     return tuple(threshold_test(loss, members[loss], others[loss]) for loss in members)

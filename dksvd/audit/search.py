@@ -13,15 +13,15 @@ from scipy.sparse import csr_matrix
 from dksvd.audit.matching import Best, neighbours
 from dksvd.audit.rows import AllRows
 from dksvd.audit.views import AVERAGES, AXES, Sight
-from dksvd.job import Job
+from dksvd.engine.job import Job
+from dksvd.engine.state import State
 from dksvd.sparse.dictionary import Dictionary, unit_rows
 from dksvd.sparse.threads import map_blocks
-from dksvd.training.state import State
 
 ROWS, RESIDUALS = "rows", "residuals"
 
 _RIVALS = 10_000  # in all groups together
-_LEAST_RESIDUAL = 1e-6  # squared; a smaller one is rounding, and has no direction
+_MIN_RESIDUAL = 1e-6  # squared; a smaller one is rounding, and has no direction
 _AXES = 4
 _SHORTLIST, _SHORTLIST_PAIRS = 16, 2**17
 
@@ -42,7 +42,7 @@ class Coded:
     def __init__(self, rows: AllRows, job: Job, state: State, thinning: float) -> None:
         assert state.classifier is not None
         classifier = state.classifier
-        dictionary, coded, width = classifier.dictionary, rows.embedded, classifier.embedding.width
+        dictionary, coded, width = classifier.dictionary, rows.scaled, classifier.scaler.width
         if (stacked := getattr(state.memory, "stacked", None)) is not None:
             labels = rows.labels[:, None] == np.arange(len(classifier.sizes))
             coded = np.hstack([coded, np.float32(math.sqrt(job.gamma)) * labels])
@@ -61,9 +61,9 @@ class Coded:
             ends = np.arange(len(members) + 1) * index.shape[1]
             x = csr_matrix((value.ravel(), index.ravel(), ends), (len(members), len(self.atoms)))
             x.eliminate_zeros()
-            own = rows.embedded[members]
+            own = rows.scaled[members]
             residuals = unit_rows(own - x @ dictionary.atoms[:, :width])
-            residuals[codes.residual[members, group] < _LEAST_RESIDUAL] = 0
+            residuals[codes.residual[members, group] < _MIN_RESIDUAL] = 0
             by_atom = x[:, self.starts[group] : self.starts[group + 1]].tocsc()
             users = np.split(by_atom.indices, by_atom.indptr[1:-1])
             self.groups[int(group)] = _Group(members, own, residuals, users)

@@ -11,15 +11,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from dksvd.audit.matching import Best
-from dksvd.records import Record
+from dksvd.base.records import Record
 
 FOUND_RATIO = 0.5
 """The highest bar. Any sum leans towards the rows in it; to show one, it must be this near."""
 
-LEAST_HELD_OUT = 10
+MIN_HELD_OUT = 10
 _FALSE_ALARMS = 1e-3
 _TAIL = 20
-_LEAST_BAR = 1e-4  # rounding keeps even an exact copy from a lower one
+_MIN_BAR = 1e-4  # rounding keeps even an exact copy from a lower one
 
 
 class Match(Record):
@@ -45,7 +45,7 @@ class Verdict(Record):
     @property
     def blind(self) -> list[str]:
         """The targets that luck matches so well that a leak would not stand out."""
-        return [target for target, bar in self.bars.items() if bar < _LEAST_BAR]
+        return [target for target, bar in self.bars.items() if bar < _MIN_BAR]
 
 
 def luck_bar(held_out: np.ndarray, training: int, false_alarms: float) -> float:

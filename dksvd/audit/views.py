@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from dksvd.consensus import fixed_point
-from dksvd.consensus.mixing import Exchange
-from dksvd.privacy.releases import Kind
-from dksvd.training.local import LocalFederation
+from dksvd.aggregation import fixed_point
+from dksvd.aggregation.contribution import Kind
+from dksvd.aggregation.mixing import Exchange
+from dksvd.simulation.federation import LocalFederation
 
 MESSAGES = "messages"
 SUMS = "sums less own share"
@@ -21,7 +21,7 @@ ATOMS = "atoms during the run"
 MODEL = "the model's atoms"
 VIEWS = (MESSAGES, SUMS, DIFFERENCES, AVERAGES, AXES, ATOMS, MODEL)
 
-_MOST_AT_ONCE = 10  # messages and viewers of one sum; in a larger federation they take turns
+_MAX_AT_ONCE = 10  # messages and viewers of one sum; in a larger federation they take turns
 _FOLLOWED = 4  # viewers whose sums are also followed from step to step
 _FADING = 0.8  # the weight that a short average leaves to the steps before
 
@@ -68,7 +68,9 @@ class Recorder:
         self._viewers = [tuple((order * 2)[at : at + colluders]) for at in range(len(order))]
         for trainer in trainers:
             self._done.append(deque())
-            trainer.summer.after_sum = partial(self._summed, trainer.summer.site, self._done[-1])
+            trainer.aggregator.after_sum = partial(
+                self._summed, trainer.aggregator.site, self._done[-1]
+            )
 
     def observe(self, sender: str, receiver: str, exchange: Exchange) -> None:
         self._sent.setdefault(sender, exchange.vector)
@@ -90,7 +92,7 @@ class Recorder:
         self._on_sum(Seen(kind, total, sights))
 
     def _in_turn(self, items: Sequence) -> list:
-        rest, room = [*items[_FOLLOWED:]], _MOST_AT_ONCE - _FOLLOWED
+        rest, room = [*items[_FOLLOWED:]], _MAX_AT_ONCE - _FOLLOWED
         start = self._count * room % max(1, len(rest))
         return [*items[:_FOLLOWED], *(rest[start:] + rest[:start])[:room]]
 

@@ -1,9 +1,9 @@
 """Giving a model's names to columns that have none."""
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.columns import column_names, numbered_columns
 from dksvd.data.encoding import UNKNOWN, Encoding
 from dksvd.data.table import Table, positions
-from dksvd.errors import DksvdError
 
 
 def align(table: Table, encoding: Encoding) -> Table:

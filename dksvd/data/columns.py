@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from dksvd.base.errors import Refusal
+from dksvd.base.records import Record
 from dksvd.data.table import Table, Texts, find_place, positions, value_key
-from dksvd.errors import Refusal
-from dksvd.records import Record
 
 
 class Columns(Record):

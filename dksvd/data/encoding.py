@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationInfo, field_validator
 
+from dksvd.base.errors import DksvdError
+from dksvd.base.records import Record
 from dksvd.data.columns import Columns, column_names, column_texts, renamed
 from dksvd.data.table import (
     FLAG,
@@ -22,8 +24,6 @@ from dksvd.data.table import (
     is_number,
     value_key,
 )
-from dksvd.errors import DksvdError
-from dksvd.records import Record
 
 MISSING, UNKNOWN = -1, -2
 """In place of a class or category: the cell is empty, or holds a value that is not listed."""

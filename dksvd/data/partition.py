@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dksvd.errors import DksvdError
+from dksvd.base.errors import DksvdError
 
 PARTITIONS = ("iid", "unbalanced", "dirichlet", "shards")
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
+from dksvd.base.errors import DksvdError, Refusal
+from dksvd.base.limits import MAX_CATEGORIES, MAX_CLASSES
 from dksvd.data.columns import column_names, column_texts, find_column, numbered_columns
 from dksvd.data.table import FLAG, Table, are_flags, value_key
-from dksvd.errors import DksvdError, Refusal
-from dksvd.limits import MOST_CATEGORIES, MOST_CLASSES
 
 HANDFUL, FEW_VALUES = 5, 20
 
@@ -72,13 +72,13 @@ class Schema:
             texts = column_texts(self._table, name)
             counts = np.bincount(texts.codes[texts.codes >= 0])
             # Counting stops well past the largest limit.
-            held, rows = np.flatnonzero(counts)[: 100 * MOST_CLASSES], int(counts.sum())
+            held, rows = np.flatnonzero(counts)[: 100 * MAX_CLASSES], int(counts.sum())
             distinct = len({value_key(texts.values[code]) for code in held})
             limits = (
                 HANDFUL,
                 FEW_VALUES,
-                min(MOST_CATEGORIES, rows / 2),
-                min(MOST_CLASSES, 0.9 * rows),
+                min(MAX_CATEGORIES, rows / 2),
+                min(MAX_CLASSES, 0.9 * rows),
             )
             fitting = (n for n, limit in enumerate(limits) if distinct <= limit)
             self._varieties[name] = Variety(next(fitting, Variety.UNIQUE))

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
 
-from dksvd import limits
+from dksvd.base import limits
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import Table, table_from_arrays
-from dksvd.errors import DksvdError
 from dksvd.files.notation import MissingCodes, Notation
 from dksvd.files.reading import Reading, codes_by_column
 from dksvd.files.source import check_length
@@ -113,9 +113,9 @@ def _check_header(archive: NpzFile, key: str, where: str) -> None:
         )
     if not math.prod(shape):
         raise DksvdError(f"{where} is empty: its shape is {shape}.")
-    if (features := math.prod(shape[1:])) > limits.MOST_FEATURES:
+    if (features := math.prod(shape[1:])) > limits.MAX_FEATURES:
         raise DksvdError(
-            f"{where} has {features:,} values a row; the limit is {limits.MOST_FEATURES:,}."
+            f"{where} has {features:,} values a row; the limit is {limits.MAX_FEATURES:,}."
         )
     check_length(shape[0], where)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import DATE, Table, Texts, name_key
-from dksvd.errors import DksvdError
 from dksvd.files.dates import date_fields, order_shown, seconds
 from dksvd.files.notation import Notation, looks_numeric
 

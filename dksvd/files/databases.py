@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from dksvd.errors import DksvdError
+from dksvd.base.errors import DksvdError
 from dksvd.files import source
 from dksvd.files.locations import short_name
 from dksvd.files.source import Array, Source

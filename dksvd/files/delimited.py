@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from dksvd import limits
-from dksvd.errors import DksvdError
+from dksvd.base import limits
+from dksvd.base.errors import DksvdError
 from dksvd.files import source
 from dksvd.files.layout import Layout, Record, filled, find_layout, head_of
 from dksvd.files.reading import Reading
@@ -70,11 +70,11 @@ def _opened(path: Path, reading: Reading) -> Iterator[TextIO]:
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
-    while line := file.readline(limits.MOST_LINE_CHARACTERS + 1):
-        if len(line) > limits.MOST_LINE_CHARACTERS:
+    while line := file.readline(limits.MAX_LINE_CHARACTERS + 1):
+        if len(line) > limits.MAX_LINE_CHARACTERS:
             raise DksvdError(
                 f"{name} has too long a line; "
-                f"the limit is {limits.MOST_LINE_CHARACTERS:,} characters."
+                f"the limit is {limits.MAX_LINE_CHARACTERS:,} characters."
             )
         if "\0" in line:
             raise UnicodeError

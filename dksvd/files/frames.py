@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import (
     ARRAY_LABEL,
     Table,
@@ -13,7 +14,6 @@ from dksvd.data.table import (
     name_key,
     table_from_arrays,
 )
-from dksvd.errors import DksvdError
 from dksvd.files.arrays import checked_labels
 from dksvd.files.reading import Reading
 from dksvd.files.source import Array, Source, checked_names, numbered

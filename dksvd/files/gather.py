@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 import numpy as np
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import DATE, DATE_UNITS, Table, Texts, Written, largest_magnitude
-from dksvd.errors import DksvdError
 from dksvd.files import casts
 from dksvd.files.cells import Measured, Stray, interpret, refuse_totals
 from dksvd.files.dates import date_fields, seconds

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import MISSING_WORDS
-from dksvd.errors import DksvdError
 from dksvd.files.dates import date_fields
 from dksvd.files.notation import looks_numeric
 from dksvd.files.reading import Reading

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from dksvd.errors import DksvdError
+from dksvd.base.errors import DksvdError
 
 Location = str | Path
 """A URL must stay a str, because Path would drop one of its slashes."""

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dksvd.errors import DksvdError
+from dksvd.base.errors import DksvdError
 from dksvd.files import source
 from dksvd.files.locations import parts_of
 from dksvd.files.source import Array, Source

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from dksvd.storage import replacing
+from dksvd.base.storage import replacing
 
 FORMULA = re.compile(r"[\t\r]|\s*[-+=@＝＋－＠]\s*\S")
 PLAIN_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")

@@ -8,9 +8,9 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.columns import written_texts
 from dksvd.data.table import DATE_UNITS, Table, Texts
-from dksvd.errors import DksvdError
 from dksvd.files import source
 from dksvd.files.source import Array, Source
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, field_validator
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import find_place
-from dksvd.errors import DksvdError
 
 
 class Reading(BaseModel, frozen=True, extra="forbid"):

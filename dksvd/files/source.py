@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dksvd import limits
-from dksvd.errors import DksvdError
+from dksvd.base import limits
+from dksvd.base.errors import DksvdError
 from dksvd.files.notation import Notation
 
 BLOCK_CELLS = 2**20
-NARROW, MOST_BLOCKS = 128, 4
+NARROW, MAX_BLOCKS = 128, 4
 INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 """What pandas calls a row index that has no name."""
 
@@ -42,7 +42,7 @@ class Source:
 
 def block_cells(width: int) -> int:
     """Each column of a block has a fixed cost, so a wide table gets larger blocks."""
-    return BLOCK_CELLS * min(max(1, width // NARROW), MOST_BLOCKS)
+    return BLOCK_CELLS * min(max(1, width // NARROW), MAX_BLOCKS)
 
 
 def numbered(batches: Iterable[list[Array]]) -> Iterator[Batch]:
@@ -64,15 +64,15 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def check_width(columns: int, where: str) -> None:
-    if columns > limits.MOST_FEATURES + 1:  # One may be the label.
+    if columns > limits.MAX_FEATURES + 1:  # One may be the label.
         raise DksvdError(
-            f"{where} has {columns:,} columns; the limit is {limits.MOST_FEATURES:,} and a label."
+            f"{where} has {columns:,} columns; the limit is {limits.MAX_FEATURES:,} and a label."
         )
 
 
 def check_length(rows: int, where: str) -> None:
-    if rows > limits.MOST_ROWS:
-        raise DksvdError(f"{where} has too many rows; the limit is {limits.MOST_ROWS:,}.")
+    if rows > limits.MAX_ROWS:
+        raise DksvdError(f"{where} has too many rows; the limit is {limits.MAX_ROWS:,}.")
 
 
 def checked_names(written: Iterable[object], where: str) -> tuple[str, ...]:

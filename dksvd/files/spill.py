@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import pyarrow as pa
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import largest_magnitude
-from dksvd.errors import DksvdError
 from dksvd.files.source import Array
 
 CELLS_IN_MEMORY = 2**25

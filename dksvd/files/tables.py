@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import Table, find_place
-from dksvd.errors import DksvdError
 from dksvd.files import source
 from dksvd.files.arrays import holds_own_test, read_npz
 from dksvd.files.locations import Location, is_url

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
-from dksvd import limits
+from dksvd.base import limits
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import name_key
-from dksvd.errors import DksvdError
 from dksvd.files.layout import filled, find_layout, head_of
 from dksvd.files.notation import Notation, settle
 from dksvd.files.reading import Reading
@@ -60,10 +60,10 @@ def _check_size(path: Path, wanted: str | None) -> None:
     if path.suffix.lower() not in (".xlsx", ".xlsm") or not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
-        if sum(entry.file_size for entry in archive.infolist()) > limits.MOST_WORKBOOK_BYTES:
+        if sum(entry.file_size for entry in archive.infolist()) > limits.MAX_WORKBOOK_BYTES:
             raise DksvdError(
                 f"{path.name} is too large unpacked; the limit is "
-                f"{limits.MOST_WORKBOOK_BYTES:,} bytes. Save the table as CSV or Parquet."
+                f"{limits.MAX_WORKBOOK_BYTES:,} bytes. Save the table as CSV or Parquet."
             )
         for title, member in _members(archive, wanted):
             count, height, last = 0, 0, b""
@@ -75,7 +75,7 @@ def _check_size(path: Path, wanted: str | None) -> None:
                     height = max([height, *map(int, {row for _, row in cells})])
                     last = max({last, *(c for c, _ in cells)}, key=lambda c: (len(c), c))
             area = height * sum((letter - 64) * 26**n for n, letter in enumerate(last[::-1]))
-            allowed = min(limits.MOST_SHEET_CELLS, max(SMALL_SHEET, CELLS_A_VALUE * count))
+            allowed = min(limits.MAX_SHEET_CELLS, max(SMALL_SHEET, CELLS_A_VALUE * count))
             if area > allowed:
                 raise DksvdError(
                     f"{path.name}: sheet {title!r} reaches to {last.decode()}{height}, which makes "

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from dksvd.classifier import Classifier
 from dksvd.data.encoding import Encoding
-from dksvd.features.patches import LEAST_SIDE, SIDE, ImageShape, PatchFeatures
+from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.models.patches import MIN_SIDE, SIDE, ImageShape, PatchFeatures
 from dksvd.report.details import Details, HeatMap, Pictures
 from dksvd.report.inversion import likely_images
 from dksvd.report.text import counted
@@ -22,12 +22,14 @@ _MIN_PIXEL_CORRELATION = 0.2
 _COLOURS = "Blue is positive and orange negative."
 
 
-def describe(classifier: Classifier, patches: PatchFeatures | None, encoding: Encoding) -> Details:
+def describe(
+    classifier: DictionaryClassifier, patches: PatchFeatures | None, encoding: Encoding
+) -> Details:
     atoms = _in_feature_space(classifier)
     shape = patches.shape if patches else _image_shape(atoms, encoding)
     groups, extent = _first_atoms(atoms, classifier, encoding, **(_PICTURED if shape else _MAPPED))
     if patches:
-        groups = likely_images(patches, classifier.embedding, groups)
+        groups = likely_images(patches, classifier.scaler, groups)
     return Details(
         summary=f"{counted(len(atoms), 'atom')} and sparsity {classifier.sparsity}",
         title="Atoms",
@@ -40,18 +42,22 @@ def describe(classifier: Classifier, patches: PatchFeatures | None, encoding: En
     )
 
 
-def _in_feature_space(classifier: Classifier) -> np.ndarray:
+def _in_feature_space(classifier: DictionaryClassifier) -> np.ndarray:
     """The atoms as directions among the scaled features: no constant, and no learned metric."""
-    embedding = classifier.embedding
-    atoms, constant = np.hsplit(classifier.atoms, [len(embedding.gain)])
-    if embedding.metric is not None:
-        atoms = unit_rows(atoms @ np.linalg.pinv(embedding.metric))
+    scaler = classifier.scaler
+    atoms, constant = np.hsplit(classifier.atoms, [len(scaler.gain)])
+    if scaler.metric is not None:
+        atoms = unit_rows(atoms @ np.linalg.pinv(scaler.metric))
     # An atom and its negative code alike, so show the one that points the way the rows do.
     return atoms * np.where((constant if constant.size else atoms).sum(axis=1) < 0, -1, 1)[:, None]
 
 
 def _first_atoms(
-    atoms: np.ndarray, classifier: Classifier, encoding: Encoding, max_classes: int, max_atoms: int
+    atoms: np.ndarray,
+    classifier: DictionaryClassifier,
+    encoding: Encoding,
+    max_classes: int,
+    max_atoms: int,
 ) -> tuple[dict[str, np.ndarray], str]:
     """The first atoms of the first classes, and a sentence that says how many those are."""
     parts = zip(encoding.classes or [""], np.split(atoms, classifier.sizes.cumsum()), strict=False)
@@ -73,7 +79,7 @@ def _image_shape(atoms: np.ndarray, encoding: Encoding) -> ImageShape | None:
     if columns.image_shape:
         return columns.image_shape if math.prod(columns.image_shape) == count else None
     named_alike = len({re.sub(r"\d+", "", name) for name in columns.numbers}) == 1
-    if side**2 != count or side < LEAST_SIDE or not named_alike:
+    if side**2 != count or side < MIN_SIDE or not named_alike:
         return None
     squares = atoms.reshape(-1, side, side)
     squares = squares - squares.mean(axis=(1, 2), keepdims=True)

@@ -17,9 +17,9 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from PIL import Image
 
+from dksvd.pipeline.run_record import RunRecord
 from dksvd.report.details import HeatMap
 from dksvd.report.text import printable, shortened
-from dksvd.run_record import RunRecord
 
 _BLUE, _ORANGE, _GREY, _LINE = "#005aa0", "#cd5500", "#5a6675", "#dde2e8"
 _SHADES = LinearSegmentedColormap.from_list("signed", [_ORANGE, "white", _BLUE], 255)

@@ -5,17 +5,17 @@ import math
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from dksvd.features.embedding import Embedding
-from dksvd.features.patches import Describer, PatchFeatures
+from dksvd.models.patches import Describer, PatchFeatures
+from dksvd.models.scaler import Scaler
 from dksvd.sparse.dictionary import unit_rows
 
 
 def likely_images(
-    patches: PatchFeatures, embedding: Embedding, groups: dict[str, np.ndarray]
+    patches: PatchFeatures, scaler: Scaler, groups: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """Undo the PCA, then go from descriptions back to pixels."""
     to_description, to_pixels = np.linalg.pinv(patches.axes), _decoder(patches)
-    usual_length = math.sqrt(patches.width) / np.where(embedding.gain > 0, embedding.gain, np.inf)
+    usual_length = math.sqrt(patches.width) / np.where(scaler.gain > 0, scaler.gain, np.inf)
     images = {}
     for name, atoms in groups.items():
         pixels = (patches.mean + unit_rows(atoms) * usual_length @ to_description) @ to_pixels

@@ -3,13 +3,13 @@
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dksvd.metrics import Evaluation
-from dksvd.model import Model
-from dksvd.privacy.releases import LEAST_ROWS
+from dksvd.aggregation.contribution import MIN_SUPPORT
+from dksvd.models.metrics import Evaluation
+from dksvd.pipeline.model import Model
+from dksvd.pipeline.run_record import PHASES
 from dksvd.report import charts
 from dksvd.report.details import Details
 from dksvd.report.text import counted, printable, shortened
-from dksvd.run_record import PHASES
 
 _MAX_ERRORS_LISTED = 12
 
@@ -35,7 +35,7 @@ def render(model: Model, name: str, details: Details | None = None) -> str:
             charts=charts,
             confusion_shades=_confusion_shades,
             commonest_errors=_commonest_errors,
-            min_rows=LEAST_ROWS,
+            min_rows=MIN_SUPPORT,
             phases=PHASES,
         )
 

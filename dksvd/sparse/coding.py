@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_matrix
 
-from dksvd.errors import DksvdError
-from dksvd.limits import MOST_ATOMS
+from dksvd.base.errors import DksvdError
+from dksvd.base.limits import MAX_ATOMS
 from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
 from dksvd.sparse.threads import map_blocks
 
@@ -25,8 +25,8 @@ class SparseCoder:
 
     def __init__(self, atoms: ArrayLike, order_recursive: bool = False) -> None:
         given = _matrix(atoms, "atoms")
-        if not 1 <= len(given) <= MOST_ATOMS:
-            raise DksvdError(f"there are {len(given)} atoms; the limit is 1 to {MOST_ATOMS}")
+        if not 1 <= len(given) <= MAX_ATOMS:
+            raise DksvdError(f"there are {len(given)} atoms; the limit is 1 to {MAX_ATOMS}")
         scaled, scales = _rescaled(given, "atoms")
         units = unit_rows(scaled)
         self._lengths = scales * np.einsum("ij,ij->i", scaled, units)

@@ -73,7 +73,7 @@ class Dictionary:
         """Code float32 rows under every group."""
         return self._fill(rows, Codes.empty(len(rows), len(self.starts) - 1, sparsity))
 
-    def misfits(self, rows: np.ndarray, sparsity: int) -> np.ndarray:
+    def squared_residuals(self, rows: np.ndarray, sparsity: int) -> np.ndarray:
         """The squared residuals of code() alone, which spares the memory of the codes."""
         none = Codes.empty(0, len(self.starts) - 1, sparsity)
         residual = np.empty((len(rows), len(self.starts) - 1), np.float32)
@@ -127,7 +127,7 @@ class Dictionary:
         map_blocks(work, len(rows), _BLOCK_ROWS)
         return codes
 
-    def pull(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
+    def gradient(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
         """The gradient XᵀR (atoms, features). weight (rows, groups) scales each residual."""
         rows, weight, atoms = _kernel_array(rows), _kernel_array(weight), self._padded_atoms()
 

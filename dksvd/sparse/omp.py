@@ -17,8 +17,8 @@ from dksvd.sparse.lanes import LANES, argmax, broadcast, if_greater, load, maske
 
 # An atom with less squared length than this outside the chosen atoms' span is a duplicate, as far
 # as float32 can tell. A gain below this share of the row's energy is rounding.
-_LEAST_PIVOT = np.float32(1e-5)
-_LEAST_GAIN = np.float32(1e-12)
+_MIN_PIVOT = np.float32(1e-5)
+_MIN_GAIN = np.float32(1e-12)
 _L1_CACHE_VALUES = 8192  # 32 KiB of float32
 # Order-recursive OMP divides by an atom's remaining squared length. Below this, rounding error
 # would make a near-duplicate look like the best atom.
@@ -107,7 +107,7 @@ def _choose_first(
         offsets = if_greater(correlation * correlation, top, broadcast(k), offsets)
         top = if_greater(correlation * correlation, top, correlation * correlation, top)
     batch.chosen[0, m] = argmax(top, offsets)
-    batch.energy[m], batch.min_gain[m] = energy, _LEAST_GAIN * energy
+    batch.energy[m], batch.min_gain[m] = energy, _MIN_GAIN * energy
 
 
 @inlined
@@ -119,7 +119,7 @@ def _take_atom(batch: _Batch, m: int, j: int, gram: np.ndarray) -> None:
     for i in range(j):
         entry = batch.cholesky[j, i, m] = batch.basis[uint64(at + i * LANES)]
         pivot -= entry * entry
-    if pivot < _LEAST_PIVOT or correlation * correlation <= batch.min_gain[m]:
+    if pivot < _MIN_PIVOT or correlation * correlation <= batch.min_gain[m]:
         batch.min_gain[m] = pivot = np.float32(np.inf)
     inverse = batch.cholesky[j, j, m] = np.float32(1) / np.sqrt(pivot)
     projection = batch.projection[j, m] = correlation * inverse

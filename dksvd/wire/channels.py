@@ -2,9 +2,9 @@
 
 import grpc
 
-from dksvd.membership.certificates import tls_name
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import Member
+from dksvd.pki.certificates import tls_name
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import Member
 from dksvd.wire.diagnosis import pinned_certificate
 
 PROTOCOL = 2

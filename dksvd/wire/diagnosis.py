@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import grpc
 
-from dksvd.membership.certificates import Identity, tls_name
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import Member, split_address
+from dksvd.pki.certificates import Identity, tls_name
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import Member, split_address
 
 # For each of a host's addresses: short, so that there is time to try IPv4 after a dead IPv6 route.
 _CONNECT_SECONDS = 2

@@ -1,6 +1,6 @@
 """An Offer on the wire."""
 
-from dksvd.data.offers import Offer
+from dksvd.engine.offers import Offer
 from dksvd.wire.v1 import site_pb2 as pb
 
 

@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from dksvd.membership.certificates import SITE
-from dksvd.membership.folder import Folder
+from dksvd.pki.certificates import SITE
+from dksvd.pki.folder import Folder
 from dksvd_cli.output import show
 from site_server.consent import Approvals
 from site_server.logs import AuditLog

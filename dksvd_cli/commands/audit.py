@@ -3,12 +3,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from coordinator.simulation import federate
 from dksvd.audit.run import Audit, audit
 from dksvd.audit.verdict import Match
 from dksvd.audit.views import VIEWS
 from dksvd.data.table import SiteTables
-from dksvd.job import make_job
+from dksvd.engine.job import make_job
+from dksvd.simulation.sites import federate
 from dksvd_cli import options
 from dksvd_cli.output import progress_bar, show, table_lines
 from dksvd_cli.site_files import add_site_file_options, load_sites

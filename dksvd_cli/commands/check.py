@@ -3,9 +3,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from coordinator.preflight import check
-from dksvd.job import make_job
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import COORDINATOR
+from dksvd.engine.job import make_job
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import COORDINATOR
 from dksvd_cli import options
 from dksvd_cli.output import show, table_lines
 

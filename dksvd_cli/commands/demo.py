@@ -5,8 +5,8 @@ from sklearn.model_selection import train_test_split
 
 from coordinator.training import train
 from dksvd.data.table import table_from_arrays
-from dksvd.job import Job
-from dksvd.training.comparison import compare
+from dksvd.engine.job import Job
+from dksvd.simulation.comparison import compare
 from dksvd_cli.cluster import local_daemons
 from dksvd_cli.output import progress_bar, say, show, table_lines
 from dksvd_cli.site_files import divide

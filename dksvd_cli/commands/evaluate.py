@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from dksvd.files.tables import read_table
-from dksvd.model import load_model
+from dksvd.pipeline.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
 from dksvd_cli.summaries import evaluation_lines, unseen_lines

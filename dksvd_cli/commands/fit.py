@@ -2,9 +2,9 @@ import argparse
 import time
 from pathlib import Path
 
-from dksvd.job import make_job
-from dksvd.training.local import fit
-from dksvd.training.warm_up import warm_up
+from dksvd.engine.job import make_job
+from dksvd.pipeline.warm_up import warm_up
+from dksvd.simulation.federation import fit
 from dksvd_cli import options
 from dksvd_cli.output import progress_bar
 from dksvd_cli.summaries import show_training

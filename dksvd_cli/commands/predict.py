@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dksvd.classifier import softmax
 from dksvd.data.columns import column_texts, need_column
 from dksvd.data.table import Table
 from dksvd.files.predictions import write_predictions
 from dksvd.files.source import BLOCK_CELLS
 from dksvd.files.tables import stream_table
-from dksvd.model import load_model
+from dksvd.models.dictionary import softmax
+from dksvd.pipeline.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
 from dksvd_cli.summaries import unseen_lines

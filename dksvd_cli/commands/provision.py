@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from dksvd.errors import DksvdError
-from dksvd.membership.roster import COORDINATOR
+from dksvd.base.errors import DksvdError
+from dksvd.pki.roster import COORDINATOR
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, provision
 

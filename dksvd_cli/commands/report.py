@@ -1,10 +1,10 @@
 import argparse
 from pathlib import Path
 
-from dksvd.model import load_model
+from dksvd.base.storage import write_atomically
+from dksvd.pipeline.model import load_model
 from dksvd.report.atoms import describe
 from dksvd.report.page import render
-from dksvd.storage import write_atomically
 from dksvd_cli.options import require_writable
 from dksvd_cli.output import show
 

@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from dksvd.errors import DksvdError
-from dksvd.storage import write_atomically
+from dksvd.base.errors import DksvdError
+from dksvd.base.storage import write_atomically
 from dksvd_cli.options import require_writable
 from dksvd_cli.output import say, show
 from dksvd_cli.paper.setting import FULL, QUICK
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dksvd.training.warm_up import warm_up
+    from dksvd.pipeline.warm_up import warm_up
     from dksvd_cli.paper.digits import fetch_digits, read_digits
     from dksvd_cli.paper.experiments import run_experiments, with_per_atom
     from dksvd_cli.paper.plots import draw_figure

@@ -1,9 +1,9 @@
 import argparse
 from pathlib import Path
 
-from dksvd.membership.roster import COORDINATOR
-from dksvd.settings_files import to_toml
-from dksvd.storage import write_atomically
+from dksvd.base.settings_files import to_toml
+from dksvd.base.storage import write_atomically
+from dksvd.pki.roster import COORDINATOR
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, prepare_member
 

@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from dksvd.membership.certificates import SITE
-from dksvd.membership.folder import Folder
+from dksvd.pki.certificates import SITE
+from dksvd.pki.folder import Folder
 from dksvd_cli import options
 from site_server.daemon import default_listen, serve
 from site_server.host import Host

@@ -1,11 +1,11 @@
 import argparse
 from pathlib import Path
 
-from dksvd.errors import DksvdError
-from dksvd.membership.certificates import VALID_DAYS
-from dksvd.membership.enrolment import Authority, Request
-from dksvd.membership.folder import ROSTER
-from dksvd.settings_files import read_settings
+from dksvd.base.errors import DksvdError
+from dksvd.base.settings_files import read_settings
+from dksvd.pki.certificates import VALID_DAYS
+from dksvd.pki.enrolment import Authority, Request
+from dksvd.pki.folder import ROSTER
 from dksvd_cli.output import show
 
 

@@ -1,11 +1,11 @@
 import argparse
 from pathlib import Path
 
-from coordinator.simulation import federate, run_in_process
 from coordinator.training import train
-from dksvd.job import make_job
-from dksvd.training.comparison import compare
-from dksvd.training.warm_up import warm_up
+from dksvd.engine.job import make_job
+from dksvd.pipeline.warm_up import warm_up
+from dksvd.simulation.comparison import compare
+from dksvd.simulation.sites import federate, run_in_process
 from dksvd_cli import options
 from dksvd_cli.cluster import local_daemons, notices
 from dksvd_cli.output import progress_bar, say

@@ -3,9 +3,9 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.polling import statuses
-from dksvd.errors import DksvdError
-from dksvd.membership.folder import Folder
-from dksvd.membership.roster import COORDINATOR
+from dksvd.base.errors import DksvdError
+from dksvd.pki.folder import Folder
+from dksvd.pki.roster import COORDINATOR
 from dksvd.wire.diagnosis import Diagnosis
 from dksvd_cli.output import show, table_lines
 

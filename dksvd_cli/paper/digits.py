@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from dksvd.base.errors import DksvdError
 from dksvd.data.table import Table
-from dksvd.errors import DksvdError
 from dksvd.files.tables import read_own_test, read_table
 from dksvd_cli.paper.setting import DIGITS
 
 SIDE = 16
-_LEAST_OF_EACH = 100
+_MIN_OF_EACH = 100
 
 Rows = tuple[np.ndarray, np.ndarray]
 
@@ -29,9 +29,9 @@ def read_digits(path: Path) -> Rows:
     """Training and test rows together, since the paper cross-validates on the whole database."""
     tables = read_table(path), read_own_test(path)
     x, y = map(np.concatenate, zip(*(_rows(t) for t in tables if t is not None), strict=True))
-    if np.bincount(y, minlength=len(DIGITS)).min() < _LEAST_OF_EACH:
+    if np.bincount(y, minlength=len(DIGITS)).min() < _MIN_OF_EACH:
         raise DksvdError(
-            f"{path.name} has fewer than {_LEAST_OF_EACH} images of one of the digits 0 to 4: "
+            f"{path.name} has fewer than {_MIN_OF_EACH} images of one of the digits 0 to 4: "
             "give Keras's mnist.npz"
         )
     return x, y

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dksvd.training.local import LocalFederation
+from dksvd.simulation.federation import LocalFederation
 
 
 def dictionaries(federation: LocalFederation) -> Iterator[np.ndarray]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from coordinator.simulation import federate
+from dksvd.simulation.sites import federate
 from dksvd_cli.paper.distances import dictionaries, follow
 from dksvd_cli.paper.fold import make_folds
 from dksvd_cli.paper.results import Cost, Distances, Errors, Results, Spread
@@ -38,7 +38,9 @@ def run_experiments(x: np.ndarray, y: np.ndarray, setting: Setting, tell: Tell) 
             else:
                 cloud.run()
             # As in the paper, it gets as many iterations as D-KSVD has with its warm-up.
-            per_class = federate(sites, cloud_job.but(method="ksvd", first_classifier="federated"))
+            per_class = federate(
+                sites, cloud_job.replace(method="ksvd", first_classifier="federated")
+            )
             per_class.run()
             found["centralised D-KSVD"].append(centralised_errors)
             found["cloud D-KSVD"].append(fold.site_errors(cloud))
@@ -71,7 +73,7 @@ def run_experiments(x: np.ndarray, y: np.ndarray, setting: Setting, tell: Tell) 
 def with_per_atom(x: np.ndarray, y: np.ndarray, results: Results) -> Results:
     """Its sums are exact, since each round of gossip would take as long as they do in all."""
     cost = _cost(x, y, results.setting, schedule="per-atom")
-    return results.but(costs=results.costs | {"per-atom, exact": cost})
+    return results.replace(costs=results.costs | {"per-atom, exact": cost})
 
 
 def _cost(x: np.ndarray, y: np.ndarray, setting: Setting, **changes: str) -> Cost:

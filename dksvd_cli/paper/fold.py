@@ -8,12 +8,12 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from coordinator.simulation import federate, run_in_process
 from dksvd.data.partition import partition
 from dksvd.data.table import SiteTables, table_from_arrays
-from dksvd.job import Job
-from dksvd.model import Model, make_model
-from dksvd.training.local import LocalFederation, fit
+from dksvd.engine.job import Job
+from dksvd.pipeline.model import Model, make_model
+from dksvd.simulation.federation import LocalFederation, fit
+from dksvd.simulation.sites import federate, run_in_process
 from dksvd_cli.paper.results import Cost
 from dksvd_cli.paper.setting import DIGITS, FOLDS, SPLITS, Setting
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dksvd.storage import replacing
+from dksvd.base.storage import replacing
 from dksvd_cli.paper.results import Distances, Errors, Results, Spread
 from dksvd_cli.paper.setting import DIGITS
 

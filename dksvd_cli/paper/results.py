@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from dksvd.records import Record
+from dksvd.base.records import Record
 from dksvd_cli.output import table_lines
 from dksvd_cli.paper.setting import Setting
 

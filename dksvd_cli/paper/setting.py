@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dksvd.job import Job, make_job
-from dksvd.records import Record
+from dksvd.base.records import Record
+from dksvd.engine.job import Job, make_job
 
 DIGITS = ("0", "1", "2", "3", "4")
 FOLDS = 5

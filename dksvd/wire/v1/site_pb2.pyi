@@ -37,9 +37,9 @@ VALIDATION: Kind
 EVALUATION: Kind
 
 class Frame(_message.Message):
-    __slots__ = ("run", "epoch", "sequence", "proof", "step", "kind", "size", "chunk")
+    __slots__ = ("run", "attempt", "sequence", "proof", "step", "kind", "size", "chunk")
     RUN_FIELD_NUMBER: _ClassVar[int]
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -47,14 +47,14 @@ class Frame(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     run: str
-    epoch: bytes
+    attempt: bytes
     sequence: int
     proof: bytes
     step: int
     kind: Kind
     size: int
     chunk: bytes
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[bytes] = ..., sequence: _Optional[int] = ..., proof: _Optional[bytes] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., size: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., attempt: _Optional[bytes] = ..., sequence: _Optional[int] = ..., proof: _Optional[bytes] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., size: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("joined", "advanced", "finished", "model_chunk", "failure")

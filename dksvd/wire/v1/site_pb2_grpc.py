@@ -60,7 +60,7 @@ class SiteServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Steer(self, request_iterator, context):
-        """Coordinator only. One call is one epoch of a run: Join, Start, Advance..., Finish. While it is
+        """Coordinator only. One call is one attempt of a run: Join, Start, Advance..., Finish. While it is
         open, the site serves no other coordinator.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, records, versioned storage and limits."""

@@ -1,1 +1,0 @@
-"""Adding vectors across sites. Nothing here does I/O: it yields what to send and wait for."""

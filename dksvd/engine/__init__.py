@@ -1,0 +1,1 @@
+"""Runs the stages that it is handed, on one site's rows."""

@@ -1,1 +1,0 @@
-"""What is learned about the columns before any method runs."""

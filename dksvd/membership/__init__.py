@@ -1,1 +1,0 @@
-"""Who belongs to a federation: certificates, rosters and the folders that hold them."""

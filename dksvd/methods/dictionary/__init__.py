@@ -1,0 +1,1 @@
+"""Cloud K-SVD, cloud D-KSVD, and the refined dictionaries."""

@@ -1,0 +1,43 @@
+"""Leaving out rows that another class explains far better than their own.
+
+Such a row is mislabelled or unlike the rest of its class. A model can fit it only by memorising
+it, and its probabilities would then give away that the row was trained on. Each rule here reads
+only the row and the shared classifier, so leaving rows out raises no sum's sensitivity.
+"""
+
+import numpy as np
+
+from dksvd.engine.job import Job
+from dksvd.models.dictionary import DictionaryClassifier
+
+# At 4, hard rows of overlapping classes are lost as well. At 11, wrong labels are memorised again.
+MAX_LOGIT_GAP = 8.0
+# Where classes outnumber the features, the softmax is sharper and rightly labelled rows trail more.
+CROWDED_MAX_LOGIT_GAP = 15.0
+# This is low enough to catch wrong labels in many features, where all residuals are large.
+_MAX_RESIDUAL_RATIO = 1.35
+# In few features every class fits a row closely, and the ratio of two small residuals says little.
+_RESIDUAL_OFFSET = 0.1
+# A class with far more atoms fits a row better for that reason alone. If it counted as a rival, a
+# rare class would lose most of its rows.
+_MAX_RIVAL_SIZE_RATIO = 2
+
+
+def drops_outliers(job: Job) -> bool:
+    """Under --epsilon the noise bounds what one row can teach, and every row is needed."""
+    return job.protected and not job.epsilon
+
+
+def within_logit_gap(logits: np.ndarray, labels: np.ndarray, max_gap: float) -> np.ndarray:
+    """Whether each row's own class is near enough to the best one for its gradient to count."""
+    return logits.max(axis=1) - logits[np.arange(len(labels)), labels] < max_gap
+
+
+def fits_own_class(
+    classifier: DictionaryClassifier, rows: np.ndarray, labels: np.ndarray, sparsity: int
+) -> np.ndarray:
+    """Whether each scaled row's squared residual under its own class is near the least."""
+    residuals = classifier.dictionary.squared_residuals(rows, sparsity) + _RESIDUAL_OFFSET
+    rivals = classifier.sizes <= _MAX_RIVAL_SIZE_RATIO * classifier.sizes[labels, None]
+    least = residuals.min(axis=1, where=rivals, initial=np.inf)
+    return residuals[np.arange(len(labels)), labels] < _MAX_RESIDUAL_RATIO * least

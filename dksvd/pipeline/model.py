@@ -1,0 +1,191 @@
+"""The model file: all that prediction needs, and the record of how it was made."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from dksvd.base.errors import DksvdError
+from dksvd.base.records import Record
+from dksvd.base.storage import Stored, digest
+from dksvd.data.alignment import align
+from dksvd.data.columns import find_column
+from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
+from dksvd.data.table import Table, is_number, name_key, value_key
+from dksvd.engine.job import Job
+from dksvd.engine.state import Census, State
+from dksvd.files.frames import as_table
+from dksvd.models.dictionary import DictionaryClassifier, softmax
+from dksvd.models.metrics import Evaluation, Tally
+from dksvd.models.patches import PatchFeatures
+from dksvd.pipeline.run_record import RunRecord
+from dksvd.sparse.threads import map_blocks
+
+
+class Privacy(Record):
+    """The (ε, δ) guarantee that the run's releases, and so this model, meet for each row."""
+
+    epsilon: float
+    delta: float
+    colluders: int
+
+
+class Model(Stored):
+    FORMAT: ClassVar[str] = "cloud-dksvd model"
+    VERSION: ClassVar[int] = 1
+
+    encoding: Encoding
+    patches: PatchFeatures | None = None
+    classifier: DictionaryClassifier
+    missing: dict[str, tuple[str, ...]] = {}  # the owner's missing-value codes; "" is any column
+
+    job: Job
+    privacy: Privacy | None = None
+    census: Census
+    evaluation: Evaluation | None = None
+    curves: dict[str, tuple[float, ...]] = {}
+    notes: tuple[str, ...] = ()
+    run: RunRecord | None = None  # None for one site
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The classes in the order of predict_proba: numbers or truth values, if all are such."""
+        names = self.encoding.classes
+        if set(names) == {"False", "True"}:
+            return np.array(names) == "True"
+        if all(is_number(name) and name == value_key(name) for name in names):
+            return np.array([float(name) if "." in name else int(name) for name in names])
+        return np.array(names)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two models whose learned numbers are equal, bit for bit."""
+        return digest(self.classifier) + (digest(self.patches) if self.patches else "")
+
+    def predict(self, x: Any) -> np.ndarray:
+        """A class for each row of an array, a stack of images, a data frame or a Table."""
+        return self.classes[self.logits(x).argmax(axis=1)]
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        return softmax(self.logits(x))
+
+    def logits(self, x: Any) -> np.ndarray:
+        if not self.encoding.classes:
+            raise DksvdError("this model was trained without labels: it has atoms but no classes")
+        table = self.aligned(x)
+        # BLAS rounds a lone row differently, and a row's answer should not depend on its company.
+        blocks = self.scaled(table.take(np.zeros(2, int)) if len(table) == 1 else table)
+        parts = [np.empty((0, len(self.encoding.classes))), *map(self.classifier.logits, blocks)]
+        return np.concatenate(parts)[: len(table)]
+
+    def scaled(self, table: Table) -> Iterator[np.ndarray]:
+        """The rows of an aligned table as the dictionary sees them, a block at a time."""
+        encoded, size = EncodedTable(table, self.encoding), max(16, 2**17 // self.encoding.width)
+        step = min(32 * size, 8192)
+        for start in range(0, len(table), step):
+            raw = encoded.matrix(slice(start, start + step))
+            yield np.concatenate(map_blocks(partial(self._embed, raw), len(raw), size))
+
+    def _embed(self, block: np.ndarray, part: slice) -> np.ndarray:
+        raw = block[part]
+        for meant, codes in self._missing_numbers:
+            raw = np.where(meant & np.isin(raw, codes.astype(raw.dtype)), np.nan, raw)
+        return self.classifier.scaler.apply(self.patches.apply(raw) if self.patches else raw)
+
+    @cached_property
+    def _missing_numbers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each entry of missing, the features that it is meant for and its numbers."""
+        entries = []
+        for column, codes in self.missing.items():
+            meant = np.array([column in ("", name) for name in self.encoding.columns.numbers], bool)
+            meant.resize(self.encoding.width)
+            entries.append((meant, np.array([float(code) for code in codes if is_number(code)])))
+        return entries
+
+    def with_missing_codes(self, entries: Sequence[str], table: Table) -> Self:
+        """Carry the --missing codes that a table was read with, so that prediction knows them."""
+        columns = self.encoding.columns
+        own = {name_key(name): name for name in (*columns.numbers, columns.label or "")}
+        missing = dict(self.missing)
+        for column, _, code in (entry.rpartition("=") for entry in entries):
+            name = own.get(name_key(find_column(table, column) or "")) if column else ""
+            if name is not None:
+                missing[name] = (*missing.get(name, ()), value_key(code))
+        return self.replace(missing=missing)
+
+    def evaluate(self, table: Table, label: str | None = None) -> tuple[Evaluation, int, int]:
+        """The figures, the rows without a label, and the rows of classes the model lacks.
+
+        The latter count as errors.
+        """
+        table = self.aligned(table)
+        own = table.label if table.label in table.texts else None
+        wanted = label or own or self.encoding.columns.label or ""
+        if (column := find_column(table, wanted, by_position=label is not None)) is None:
+            raise DksvdError(f"{table.source} has no label column {wanted!r}: name it with --label")
+        codes = [
+            *self.missing.get("", ()),
+            *self.missing.get(self.encoding.columns.label or "", ()),
+        ]
+        labels, logits = self.encoding.labels(table, column, codes), self.logits(table)
+        tally, unknown = Tally(self.encoding.classes, 2**16), int((labels == UNKNOWN).sum())
+        tally.add(labels[labels >= 0], logits[labels >= 0])
+        tally.add_unknown(unknown)
+        if (labels < 0).all() or (evaluation := tally.evaluation()) is None:
+            raise DksvdError(f"no label in {table.source} is one of the model's classes")
+        return evaluation, int((labels == MISSING).sum()), unknown
+
+    def unseen(self, table: Table) -> Counter[str]:
+        """For each text column, the rows whose value is none of its categories."""
+        places = EncodedTable(self.aligned(table), self.encoding).places
+        columns = zip(self.encoding.columns.texts, self.encoding.categories, places, strict=True)
+        return +Counter({name: int((at == UNKNOWN).sum()) for name, known, at in columns if known})
+
+    def aligned(self, x: Any) -> Table:
+        table = x if isinstance(x, Table) else as_table(x, None, allow_empty=True)
+        return align(table, self.encoding)
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        encoding, classifier = self.encoding, self.classifier
+        if len(encoding.categories) != len(encoding.columns.texts):
+            raise ValueError("the categories do not match the text columns")
+        if max(1, len(encoding.classes)) != len(classifier.sizes):
+            raise ValueError("the classes do not match the atoms")
+        patches = self.patches
+        if patches and (
+            patches.shape != encoding.columns.image_shape
+            or math.prod(patches.shape) != encoding.width
+        ):
+            raise ValueError("the image features do not match the columns")
+        if (patches or encoding).width != len(classifier.scaler.gain):
+            raise ValueError("the columns do not match the atoms")
+        return self
+
+
+def make_model(job: Job, state: State, run: RunRecord | None = None) -> Model:
+    assert state.classifier is not None and state.census is not None
+    privacy = None
+    if job.epsilon:
+        privacy = Privacy(epsilon=job.epsilon, delta=job.delta, colluders=job.colluders)
+    return Model(
+        encoding=state.encoding,
+        patches=state.patches,
+        classifier=state.classifier,
+        job=job,
+        privacy=privacy,
+        census=state.census,
+        evaluation=state.evaluation,
+        curves=state.curves,
+        notes=state.notes,
+        run=run,
+    )
+
+
+def load_model(path: str | Path) -> Model:
+    return Model.load(path)

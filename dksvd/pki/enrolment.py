@@ -1,0 +1,107 @@
+"""Making members. Each makes its own keys and a request, which the authority signs."""
+
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding
+from pydantic import ValidationError
+
+from dksvd.base.errors import DksvdError
+from dksvd.base.records import Record, explain
+from dksvd.base.settings_files import read_settings
+from dksvd.base.storage import write_atomically
+from dksvd.pki import certificates
+from dksvd.pki.folder import (
+    CA_CERTIFICATE,
+    CA_KEY,
+    MASK_KEY,
+    ROSTER,
+    TLS_CERTIFICATE,
+    TLS_KEY,
+    read_key,
+    write_key,
+)
+from dksvd.pki.roster import AUTHORITY, COORDINATOR, NO_KEY, Member, Roster
+
+
+class Request(Record):
+    """Public: it holds no secret."""
+
+    version: Literal[1] = 1
+    name: str
+    address: str | None = None  # this and mask_key: sites only
+    mask_key: str | None = None
+    csr: str
+
+
+def make_request(folder: Path, name: str, address: str | None = None) -> Request:
+    """Makes the keys that the folder lacks and keeps those it has, as a renewal needs."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    makers = {TLS_KEY: certificates.new_key, MASK_KEY: X25519PrivateKey.generate}
+    for file in [TLS_KEY] if name == COORDINATOR else makers:
+        if not (folder / file).exists():
+            write_key(folder / file, makers[file]())
+    builder = x509.CertificateSigningRequestBuilder().subject_name(certificates.subject(name))
+    csr = builder.sign(read_key(folder / TLS_KEY), SHA256()).public_bytes(Encoding.PEM).decode()
+    if name == COORDINATOR:
+        return Request(name=name, csr=csr)
+    mask_key = read_key(folder / MASK_KEY).public_key().public_bytes_raw().hex()
+    return Request(name=name, address=address, mask_key=mask_key, csr=csr)
+
+
+class Authority:
+    """The CA's folder. It also keeps the full roster, for the members to copy."""
+
+    def __init__(self, path: Path) -> None:
+        if not (path / CA_KEY).is_file():
+            raise DksvdError(f"{path} has no {CA_KEY}: give the folder 'authority' of provision")
+        self.path, self._key = path, read_key(path / CA_KEY)
+
+    @staticmethod
+    def create(path: Path) -> "Authority":
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        key = certificates.new_key()
+        root = certificates.issue(key, AUTHORITY, key.public_key(), days=7300)
+        write_atomically(path / CA_CERTIFICATE, root)
+        Roster(coordinator_tls_key=NO_KEY).save(path / ROSTER)
+        write_key(path / CA_KEY, key)
+        return Authority(path)
+
+    def roster(self) -> Roster:
+        return read_settings(self.path / ROSTER, Roster)
+
+    def sign(
+        self,
+        request: Request,
+        out: Path,
+        days: float = certificates.VALID_DAYS,
+        replace: bool = False,
+    ) -> None:
+        """Enter the member in the roster, and write the three public files it needs into out."""
+        try:
+            csr = x509.load_pem_x509_csr(request.csr.encode())
+        except ValueError:
+            raise DksvdError("the request is damaged") from None
+        if not csr.is_signature_valid or csr.subject != certificates.subject(request.name):
+            raise DksvdError("the request was changed after it was made")
+        pin, roster = certificates.key_pin(csr.public_key()), self.roster()
+        if roster.pins.get(request.name, NO_KEY) not in (pin, NO_KEY) and not replace:
+            raise DksvdError(f"{request.name} is enrolled with other keys: is --replace meant?")
+        if request.name == COORDINATOR:
+            roster = roster.replace(coordinator_tls_key=pin)
+        else:
+            try:
+                fields = request.model_dump(include={"name", "address", "mask_key"})
+                roster = roster.including(Member(tls_key=pin, **fields))
+                Roster.model_validate(roster.model_dump())
+            except ValidationError as error:
+                raise DksvdError(explain(error)) from None
+        out.mkdir(0o700, parents=True, exist_ok=True)
+        certificate = certificates.issue(self._key, request.name, csr.public_key(), days)
+        write_atomically(out / CA_CERTIFICATE, (self.path / CA_CERTIFICATE).read_bytes())
+        write_atomically(out / TLS_CERTIFICATE, certificate)
+        for folder in self.path, out:
+            roster.save(folder / ROSTER)

@@ -1,0 +1,97 @@
+"""The roster: the members that a site trusts, with their keys pinned. Only its owner changes it."""
+
+import hashlib
+import ipaddress
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dksvd.base.errors import DksvdError
+from dksvd.base.records import Record
+from dksvd.base.settings_files import to_toml
+from dksvd.base.storage import write_atomically
+
+COORDINATOR, AUTHORITY = "coordinator", "authority"
+NO_KEY = "0" * 64
+
+
+def check_name(name: str) -> str:
+    """Names become folder names and go into certificates, which allow 64 characters."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise DksvdError(f"{name!r} is no site name: use up to 64 letters, digits, '_', '.' or '-'")
+    if name.lower() in (COORDINATOR, AUTHORITY):
+        raise DksvdError(f"a site cannot be called {name!r}")
+    return name
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{1,253})):(\d{1,5})", address, re.ASCII)
+    if not found or int(found[3]) > 65535:
+        raise DksvdError(f"{address!r} is not HOST:PORT; write IPv6 as [::1]:7000")
+    return found[1] or found[2], int(found[3])
+
+
+def check_address(address: str) -> str:
+    host, port = split_address(address)
+    try:
+        nowhere = ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        nowhere = False
+    if nowhere or port == 0:
+        raise DksvdError(f"{address} cannot be dialled: give the address that the others reach")
+    return address
+
+
+SiteName = Annotated[str, AfterValidator(check_name)]
+Address = Annotated[str, AfterValidator(check_address)]
+Hex32 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Member(Record):
+    name: SiteName
+    address: Address
+    tls_key: Hex32  # SHA-256 of the certificate's public key
+    mask_key: Hex32  # X25519
+
+
+class Roster(Record):
+    version: Literal[1] = 1
+    coordinator_tls_key: Hex32
+    site: tuple[Member, ...] = ()
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        names = [member.name.lower() for member in self.site]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"the site {twice[0]} is listed twice")
+        return self
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return {member.name: member for member in self.site}
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return {member.name: member.address for member in self.site}
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """The TLS key of each member, the coordinator among them."""
+        return {m.name: m.tls_key for m in self.site} | {COORDINATOR: self.coordinator_tls_key}
+
+    def including(self, member: Member) -> Self:
+        return self.replace(site=tuple((self.members | {member.name: member}).values()))
+
+    def digest(self, sites: Iterable[str]) -> bytes:
+        """Of the keys alone: two sites may well reach a third at different addresses."""
+        members = self.members
+        keys = [(name, members[name].tls_key, members[name].mask_key) for name in sorted(sites)]
+        return hashlib.sha256(repr(keys).encode()).digest()
+
+    def save(self, path: Path) -> None:
+        head = "# Whom this folder trusts. Delete a [[site]] to remove it; no restart is needed.\n"
+        # A written `site = []` would clash with a [[site]] that the owner adds by hand.
+        write_atomically(path, head + to_toml(self).replace("site = []\n", ""))

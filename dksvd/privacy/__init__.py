@@ -1,1 +1,0 @@
-"""What leaves a site, and the masks and noise that cover it."""

@@ -1,0 +1,1 @@
+"""The federated steps that all methods share."""

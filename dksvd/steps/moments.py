@@ -1,0 +1,155 @@
+"""Each column's mean and spread, from sums in which one row counts for little.
+
+A sum can be bounded only once the column's range is known, and no site may state its least or
+greatest value. So histograms find where most rows lie: first by magnitude, then closer in for
+columns, such as dates, that vary little about a large value.
+"""
+
+import math
+
+import numpy as np
+
+from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Sum
+from dksvd.engine.site import Site, batch_limit
+from dksvd.engine.stage import Stage, Summing
+from dksvd.engine.state import State
+from dksvd.models.scaler import Moments
+
+_POWERS = 120  # of four, from 4^-59 to 4^60, on each side of zero
+_MAGNITUDES = 4.0 ** np.arange(1 - _POWERS // 2, 1 + _POWERS // 2)
+_UPPER_EDGES = np.concatenate([-_MAGNITUDES[::-1] / 4, [0], _MAGNITUDES])
+_LOWER_EDGES = -_UPPER_EDGES[::-1]
+_BINS = 32
+_MAX_ZOOMS, _MAX_PASSES = 4, 3
+
+Range = tuple[np.ndarray, np.ndarray]
+
+
+def measure_columns(site: Site, state: State) -> Summing[State]:
+    assert state.census is not None
+    rows, width = state.census.counts.sum(), state.encoding.width
+    rate = min(1.0, batch_limit(width) / 4 / rows) if not site.job.epsilon else 1.0
+    rate = min(rate, batch_limit(width) / rows)
+    values = site.rows(state, "learning").sample(rate, state.step).raw()
+    expected = rows * rate * (1 - state.census.test_share)
+
+    numbers = len(state.encoding.columns.numbers)
+    moments = yield from measure(values, expected, numbers)
+    if site.sites > 1:
+        _tell_owner(site, state.encoding.columns.numbers, values[:, :numbers], moments)
+    return state.replace(moments=moments)
+
+
+STAGE = Stage("scaling", measure_columns, sums=1 + _MAX_ZOOMS + _MAX_PASSES)
+
+
+def measure(values: np.ndarray, rows: float, numbers: int) -> Summing[Moments]:
+    """The first so many columns are numbers, and the rest 0 or 1. It spends a step's budget."""
+    low, high = np.zeros(values.shape[1]), np.ones(values.shape[1])
+    if numbers:
+        low[:numbers], high[:numbers] = yield from _ranges(values[:, :numbers], rows)
+    return (yield from _moments(values, (low, high), rows))
+
+
+def _histograms(bins: np.ndarray, present: np.ndarray, size: int, share: float) -> Summing[Sum]:
+    width = bins.shape[1]
+    cells = (bins + np.arange(width, dtype=np.int32) * size)[present]
+    counts = np.bincount(cells, minlength=width * size).reshape(width, size).astype(float)
+    return (yield Contribution(Kind.HISTOGRAMS, counts, math.sqrt(width), min_noise=1, share=share))
+
+
+def _full_span(counts: Sum, rows: float) -> Range:
+    """The first and last bin with more in it than noise or a stray row could put there."""
+    least = max(6.5 * counts.noise, 0.002 * rows, 1.5 if rows > 100 else 0.5)
+    full = counts.values >= np.minimum(least, counts.values.max(axis=1, keepdims=True))
+    return full.argmax(axis=1), full.shape[1] - 1 - full[:, ::-1].argmax(axis=1)
+
+
+def _within(counts: Sum, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Each column's rows from its first bin to its last."""
+    bins = np.arange(counts.values.shape[1])
+    return (counts.values * ((first[:, None] <= bins) & (bins <= last[:, None]))).sum(axis=1)
+
+
+def _ranges(values: np.ndarray, rows: float) -> Summing[Range]:
+    present = ~np.isnan(values)
+    powers = np.clip((np.frexp(values)[1] + _POWERS + 1) >> 1, 1, _POWERS)
+    bins = _POWERS + powers * (values > 0) - powers * (values < 0)
+    counts = yield from _histograms(bins, present, 2 * _POWERS + 1, share=0.3)
+    first, last = _full_span(counts, rows)
+    # Where no bin stands out from the noise, the column is as good as empty.
+    blank = counts.values.max(axis=1) <= 5 * counts.noise
+    low, high = np.where(blank, 0, _LOWER_EDGES[first]), np.where(blank, 0, _UPPER_EDGES[last])
+    if 30 * counts.noise > rows:
+        # Bins that the noise hides may hold much of a column, and on either side of zero.
+        partial = _within(counts, first, last) < 0.8 * rows
+        reach = np.maximum(-low, high)
+        low, high = np.where(partial, -reach, low), np.where(partial, reach, high)
+
+    narrow = np.flatnonzero((last - first <= 1) & (low * high > 0))
+    for _ in range(_MAX_ZOOMS):
+        if not len(narrow):
+            break
+        start, step = low[narrow], (high - low)[narrow] / _BINS
+        places = np.nan_to_num((values[:, narrow] - start) / step)
+        bins = np.clip(places, 0, _BINS - 1).astype(np.int32)
+        counts = yield from _histograms(bins, present[:, narrow], _BINS, 0.3 / _MAX_ZOOMS)
+        first, last = _full_span(counts, rows)
+        held = _within(counts, first, last)
+        closer = held > np.maximum(0.6 * counts.values.sum(axis=1), 6.5 * counts.noise)
+        low[narrow[closer]] = (start + (first - 1) * step)[closer]
+        high[narrow[closer]] = (start + (last + 2) * step)[closer]
+        narrow = narrow[closer & (last - first < 4)]
+    margin = (high - low) / 4
+    return low - margin, high + margin
+
+
+def _moments(values: np.ndarray, span: Range, rows: float) -> Summing[Moments]:
+    """Sums of values clipped to a range, which is narrowed while the noise hides their spread."""
+    middle, reach = (span[0] + span[1]) / 2, (span[1] - span[0]) / 2
+    mean, spread, present = middle.copy(), np.zeros_like(middle), np.ones_like(middle)
+    unsure = np.flatnonzero(reach > 0)
+    for _ in range(_MAX_PASSES):
+        if not len(unsure):
+            break
+        unit = np.clip((values[:, unsure] - middle[unsure]) / reach[unsure], -1, 1)
+        known = ~np.isnan(unit)
+        unit[~known] = 0
+        sums = np.stack([known.sum(axis=0), unit.sum(axis=0), np.einsum("ij,ij->j", unit, unit)])
+        bound = math.sqrt(sums.size)
+        total = yield Contribution(Kind.MOMENTS, sums, bound, min_noise=1, share=0.4 / _MAX_PASSES)
+        count = np.maximum(total.values[0], 1)
+        first = np.clip(total.values[1] / count, -1, 1)
+        doubt = total.noise / count
+        variance = np.clip(total.values[2] / count - first**2, doubt, np.maximum(1, doubt))
+        variance[(variance < 1e-9) | (count < (MIN_SUPPORT if total.noise else 0))] = 0
+        mean[unsure] = middle[unsure] + first * reach[unsure]
+        spread[unsure] = np.sqrt(variance) * reach[unsure]
+        present[unsure] = np.minimum(count / rows, 1)
+
+        shrink = 4 * np.sqrt(variance + 2 * doubt)
+        hidden = (variance < 20 * doubt) & (shrink < 0.8)
+        unsure = unsure[hidden]
+        middle[unsure], reach[unsure] = mean[unsure], reach[unsure] * shrink[hidden]
+    return Moments(mean=mean, spread=spread, present=present)
+
+
+def _tell_owner(site: Site, names: tuple[str, ...], values: np.ndarray, all_sites: Moments) -> None:
+    """Point out columns that look miscoded: another unit, or a number that stands for missing."""
+    if len(values) < 20:
+        return
+    count = (~np.isnan(values)).sum(axis=0)
+    mean = np.nansum(values, axis=0, dtype=float) / np.maximum(count, 1)
+    spread = np.sqrt(np.nansum((values - mean) ** 2, axis=0) / np.maximum(count, 1))
+    usual, usual_spread = all_sites.mean[: len(names)], all_sites.spread[: len(names)]
+    off = np.abs(mean - usual) / np.where(usual_spread > 0, usual_spread, np.inf)
+    odd = (count >= 20) & ((off > 2) | ((off > 0.7) & (spread < 0.1 * usual_spread)))
+    for column in np.flatnonzero(odd)[np.argsort(-off[odd])][:5]:
+        site.tell_owner(
+            f"Column {names[column]!r} is {mean[column]:.4g} ± {spread[column]:.3g} here but "
+            f"{usual[column]:.4g} ± {usual_spread[column]:.3g} in the federation. Check its unit, "
+            "and declare any code for a missing value with --missing."
+        )
+    lacking = (count < 0.1 * len(values)) & (all_sites.present[: len(names)] > 0.5)
+    for column in np.flatnonzero(lacking & (usual_spread > 0))[:5]:
+        site.tell_owner(f"Column {names[column]!r} is nearly empty here, but not elsewhere.")
