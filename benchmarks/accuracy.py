@@ -19,9 +19,9 @@ from benchmarks.datasets import SPLIT, UNSPLIT, Split
 from benchmarks.measuring import Rows, Setup
 from dksvd.audit.canaries import canary_test
 from dksvd.data.partition import partition
-from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
-from dksvd.simulation.sites import federate, run_in_process, simulate
+from dksvd.methods import make_job
+from dksvd.simulation.federation import simulate
 
 SITES, FOLDS, BINS, SEEDS = 10, 5, 10, 3
 _OUR_HEADS = "ten sites", "log-loss", "calibration error"
@@ -118,7 +118,7 @@ def large_data(setup: Setup) -> Rows:
 
 def _canary_auc(x: np.ndarray, y: np.ndarray, **settings: Any) -> float:
     sites, job = {"site": (as_table(x, y), None)}, make_job(**settings)
-    result = canary_test(sites, job, y, lambda *planted: run_in_process(federate(*planted)))
+    result = canary_test(sites, job, y)
     assert result is not None
     return result.auc
 

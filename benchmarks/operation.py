@@ -24,8 +24,8 @@ from benchmarks.measuring import (
     timed,
 )
 from benchmarks.relays import Relays
-from dksvd.engine.job import make_job
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.methods import make_job
+from dksvd.simulation.federation import LocalFederation
 
 # A child's peak starts from its parent's, so a small process stands between.
 _PEAK = """import resource, subprocess, sys
@@ -99,7 +99,7 @@ def federations(_: Setup) -> Rows:
         models["30 daemons"] = run()
     for count in 50, 200:
         tables = deal(data.x_train, data.y_train, count)
-        models[f"{count} sites in one process"] = run_in_process(federate(tables, make_job()))
+        models[f"{count} sites in one process"] = LocalFederation(tables, make_job()).run()
     for name, model in models.items():
         assert model.run is not None
         yield name, f"{seconds(model):.1f} s", f"{error(model, data):.2%}", f"{model.run.rounds:,}"

@@ -6,7 +6,9 @@ from dksvd.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from coordinator.training import train
-    from dksvd.simulation.sites import simulate
+    from dksvd.simulation.federation import simulate
 
 __all__ = ["simulate", "train"]
-__getattr__ = lazy_exports(__name__, {"simulate": "simulation", "train": "training"})
+__getattr__ = lazy_exports(
+    __name__, {"simulate": "dksvd.simulation.federation", "train": "coordinator.training"}
+)

@@ -15,7 +15,7 @@ from dksvd.base.records import Record, explain
 from dksvd.base.storage import write_atomically
 from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns
-from dksvd.engine.job import Job
+from dksvd.methods import AnyMethod, Method
 from dksvd.pipeline.run_record import RunRecord
 from dksvd.wire.v1 import site_pb2 as pb
 
@@ -43,14 +43,14 @@ class Journal(Record):
     version: Literal[2] = 2
     release: str = RELEASE
     run: str
-    job: Job
+    job: AnyMethod
     wants_model: bool
     columns: Columns | None = None  # as agreed for the first Start
     step: int = 0  # the furthest reached
     record: RunRecord
 
     @staticmethod
-    def begin(job: Job, sites: Collection[str], wants_model: bool) -> "Journal":
+    def begin(job: Method, sites: Collection[str], wants_model: bool) -> "Journal":
         run = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
         return Journal(
             run=run, job=job, wants_model=wants_model, record=RunRecord(sites=tuple(sites))

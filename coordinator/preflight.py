@@ -6,8 +6,8 @@ from coordinator.conductor import ROSTER_DIFFERS, join_command
 from coordinator.journal import Journal
 from coordinator.polling import ask_all
 from dksvd.base.errors import DksvdError
-from dksvd.engine.job import Job
 from dksvd.engine.offers import agree
+from dksvd.methods import Method
 from dksvd.pipeline.topology import build_graph, make_plan
 from dksvd.pki.folder import Folder
 from dksvd.wire.diagnosis import Diagnosis
@@ -43,7 +43,7 @@ def _dead_edge(a: str, b: str, from_a: str, from_b: str) -> Finding:
     return Finding(f"{a}-{b}", text)
 
 
-def check(folder: Folder, job: Job, model_copy: bool) -> tuple[list[Finding], list[Opening]]:
+def check(folder: Folder, job: Method, model_copy: bool) -> tuple[list[Finding], list[Opening]]:
     roster = folder.roster()
     addresses = roster.addresses
     graph = build_graph(list(addresses), job)

@@ -8,8 +8,8 @@ from coordinator.conductor import Conductor, Outcome
 from coordinator.journal import Journal
 from dksvd.base.errors import DksvdError
 from dksvd.base.storage import DiskFull
-from dksvd.engine.job import make_job
 from dksvd.engine.progress import OnProgress
+from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from dksvd.pki.roster import COORDINATOR
 

@@ -22,6 +22,7 @@ __all__ = [
 ]
 __getattr__ = lazy_exports(
     __name__,
-    dict.fromkeys(__all__, "estimators")
-    | {"load_model": "model", "SparseCoder": "sparse.coding", "sparse_code": "sparse.coding"},
+    dict.fromkeys(__all__, "dksvd.estimators")
+    | dict.fromkeys(["SparseCoder", "sparse_code"], "dksvd.sparse.coding")
+    | {"load_model": "dksvd.pipeline.model"},
 )

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.special import softmax
 from sklearn.base import (
     BaseEstimator,
     ClassifierMixin,
@@ -17,11 +18,11 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from dksvd.base.errors import DksvdError
 from dksvd.data.table import ARRAY_LABEL, Table, Texts, name_key, value_key
-from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
-from dksvd.models.dictionary import softmax
+from dksvd.methods import make_job
+from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.simulation.federation import fit
-from dksvd.sparse.coding import sparse_code
+from dksvd.sparse.coding import SparseCoder
 
 _JOB_NAMES = {"n_components": "atoms", "n_nonzero_coefs": "sparsity", "max_iter": "iterations"}
 
@@ -39,7 +40,7 @@ class _Estimator(BaseEstimator):
         settings |= {"seed": seed, "method": self._METHOD, "protection": "none", "test_share": 0}
         given = {name: value for name, value in (settings | fixed).items() if value is not None}
         self.model_ = fit(table, make_job(**given))
-        self.components_ = self.model_.classifier.atoms
+        self.components_ = self.model_.ensemble.member(DictionaryClassifier).atoms
         self.n_iter_ = max([1, *map(len, self.model_.curves.values())])
 
 
@@ -115,7 +116,7 @@ class _Classifier(ClassifierMixin, _Estimator):
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return softmax(self._logits(X))
+        return softmax(self._logits(X), axis=1)
 
     def decision_function(self, X: Any) -> np.ndarray:
         logits = self._logits(X)
@@ -197,15 +198,16 @@ class KSVD(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
 
     def fit(self, X: Any, y: None = None) -> Self:
         self._train(as_table(validate_data(self, X), None), scaling="none")
+        own = self.model_.ensemble.member(DictionaryClassifier)
+        self._coder = SparseCoder(own.atoms, order_recursive=own.order_recursive)
+        self._sparsity = min(own.sparsity, len(own.atoms))
         self._n_features_out = len(self.components_)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         """Dense, as scikit-learn's pipelines expect; sparse_code gives the same as CSR."""
         check_is_fitted(self)
-        x, own = validate_data(self, X, reset=False), self.model_.classifier
-        sparsity = min(own.sparsity, len(own.atoms))
-        return sparse_code(x, own.atoms, sparsity, order_recursive=own.order_recursive).toarray()
+        return self._coder.code(validate_data(self, X, reset=False), self._sparsity).toarray()
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

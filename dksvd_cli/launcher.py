@@ -22,7 +22,6 @@ from pydantic import ConfigDict, TypeAdapter
 from pydantic_core import to_json
 
 from dksvd.data.table import SiteTables
-from dksvd.methods import METHODS, load_method
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.pki.folder import Folder
 from site_server.daemon import serve
@@ -82,8 +81,6 @@ def _launch(handles: list[str], folders: list[str]) -> None:
     """gRPC starts its threads with the first server, so forking before that is safe."""
     connections = [Connection(int(handle)) for handle in handles]
     warm_up()
-    for method in METHODS:
-        load_method(method)
     gc.freeze()  # or each daemon's collector would copy the pages that they share
     for folder in folders:
         with connections.pop(0) as connection:

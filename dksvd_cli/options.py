@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from dksvd.base.errors import DksvdError
 from dksvd.base.records import explain
 from dksvd.base.settings_files import read_toml
 from dksvd.data.table import DAY_FIRST, MONTH_FIRST, SiteTables, is_number
-from dksvd.engine.job import Job
 from dksvd.files.locations import Location
 from dksvd.files.reading import Reading
+from dksvd.methods import METHODS, job_fields
 
 if TYPE_CHECKING:
     from dksvd.pipeline.model import Model
@@ -23,15 +23,17 @@ DATA = "a file, a folder of Parquet files, or a database URL"
 _JOINED = {"ignore", "categorical", "classes", "label_map", "class_weight"}  # may be repeated
 
 
-def _add_fields(parser: argparse.ArgumentParser, title: str, kind: type[BaseModel]) -> Any:
+def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, Any]) -> Any:
     group = parser.add_argument_group(title)
-    for name, field in kind.model_fields.items():
+    for name, field in fields.items():
         default = f" (default {field.default})" if field.default else ""
         details: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
         if bool in (field.annotation, *get_args(field.annotation)):
             details = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is Literal:
             details = {"choices": get_args(field.annotation), "type": str.lower}
+        elif name == "method":
+            details = {"choices": list(METHODS), "type": str.lower}
         elif name in _JOINED or name in ("missing", "not_missing"):
             details["action"] = "append"
         words = f"{field.description}{default}".replace("%", "%%")
@@ -40,13 +42,13 @@ def _add_fields(parser: argparse.ArgumentParser, title: str, kind: type[BaseMode
     return group
 
 
-def _given(args: argparse.Namespace, kind: type[BaseModel]) -> dict[str, Any]:
-    given = {name: value for name, value in vars(args).items() if name in kind.model_fields}
+def _given(args: argparse.Namespace, fields: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if name in fields}
     return {name: ",".join(value) if name in _JOINED else value for name, value in given.items()}
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
-    group = _add_fields(parser, "the job", Job)
+    group = _add_fields(parser, "the job", job_fields())
     group.add_argument("--job", type=Path, metavar="FILE.toml", help="these options, in a file")
 
 
@@ -54,18 +56,20 @@ def job_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Only what the user set. The command line wins over the file."""
     written = read_toml(args.job) if args.job else {}
     settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
-    if unknown := settings.keys() - Job.model_fields.keys():
+    if unknown := settings.keys() - job_fields().keys():
         raise DksvdError(f"{args.job}: {min(unknown)} is not one of a job's settings")
-    return settings | _given(args, Job)
+    return settings | _given(args, job_fields())
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    _add_fields(parser, "reading files (worked out from the file if not given)", Reading)
+    _add_fields(
+        parser, "reading files (worked out from the file if not given)", Reading.model_fields
+    )
 
 
 def reading_of(args: argparse.Namespace, **changes: Any) -> Reading:
     try:
-        return Reading(**_given(args, Reading) | changes)
+        return Reading(**_given(args, Reading.model_fields) | changes)
     except ValidationError as error:
         raise DksvdError(explain(error)) from None
 

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from dksvd.aggregation.aggregator import Aggregator
@@ -15,11 +16,12 @@ from dksvd.base.errors import Refusal
 from dksvd.base.storage import disk_access
 from dksvd.data.columns import Columns
 from dksvd.engine.job import Job
-from dksvd.engine.progress import progress_of
 from dksvd.engine.site import Site
 from dksvd.engine.trainer import Trainer
+from dksvd.models.scaler import Moments
 from dksvd.pipeline.model import Model, make_model
 from dksvd.pipeline.run_record import PHASES, RunRecord
+from dksvd.pipeline.stages import make_trainer
 from dksvd.wire.channels import CHUNK_BYTES, dial
 from dksvd.wire.offers import offer_to_wire
 from dksvd.wire.v1 import site_pb2 as pb
@@ -65,7 +67,7 @@ class Attempt:
         idle = () if self._phase else ("coordinator",)
         status = pb.SiteStatus(run=self.run, phase=self._phase, waiting_for=waiting or idle)
         if self.trainer:
-            progress = progress_of(self.trainer)
+            progress = self.trainer.progress
             status.stage, status.step = progress.stage, progress.step
         elif (store := self.host.store) and store.manifest.run == self.run:
             status.step = max(store.states())
@@ -118,19 +120,21 @@ class Attempt:
             return pb.Advanced(unreachable=unreachable)
 
         columns = Columns.model_validate_json(start.columns_json)
-        store = admission.store or host.enlist(admission, columns)
+        store = admission.store or host.begin_run(admission, columns)
         job, secret = proposal.job, bytes.fromhex(store.manifest.secret)
         record = partial(self._before_release, store, plan)
-        aggregator = Aggregator(name, plan, job, secret, masks if job.protected else None, record)
+        aggregator = Aggregator(
+            name, plan, job.safeguards, secret, masks if job.protected else None, record
+        )
         tables = admission.table, admission.test_table
         site = Site(job, *tables, len(plan.sites), name, self.tell_owner)
-        trainer = Trainer(site, aggregator, store.restore(start.step))
+        trainer = make_trainer(job, site, aggregator, store.restore(start.step))
         while trainer.state.step < start.skip_to and not trainer.finished:
             trainer.skip()
         store.remember(trainer.state)
         host.audit.record("started", run=self.run, step=trainer.state.step, to=[*self.links.peers])
         self.trainer, self._phase = trainer, ""
-        return pb.Advanced(**progress_of(trainer).model_dump())
+        return pb.Advanced(**trainer.progress.model_dump())
 
     def _before_release(self, store: RunStore, plan: MixingPlan, place: str, key: bytes) -> None:
         """The budget is debited first: a crash in between costs budget, never privacy."""
@@ -173,18 +177,18 @@ class Attempt:
                 self.host.metrics.add("sent_bytes", peer, count)
         self._phase = ""
         return pb.Advanced(
-            **progress_of(trainer).model_dump(),
+            **trainer.progress.model_dump(),
             rounds=trainer.aggregator.rounds - rounds,
             phase_seconds=seconds,
             phase_bytes=sent,
         )
 
     def _require_room(self, admission: Admission, trainer: Trainer) -> None:
-        job, state = trainer.site.job, trainer.state
-        features = len(state.moments.mean) if state.moments else state.encoding.width
-        atoms = len(state.classifier.atoms) if state.classifier else job.atoms
-        admission.policy.admit_length(sum(s.repeats for s in trainer.stages if s.repeats > 1))
-        admission.policy.admit_size(job, features, max(1, len(state.encoding.classes)), atoms)
+        job, state = admission.proposal.job, trainer.state
+        features = len(moments.mean) if (moments := state.get(Moments)) else state.encoding.width
+        demand = job.demand(features, max(1, len(state.encoding.classes)), state)
+        planned = sum(stage.repeats for stage in trainer.stages if stage.repeats > 1)
+        admission.policy.admit_demand(job, replace(demand, iterations=planned))
 
     def _exchange(self, exchanges: Exchanges[None]) -> None:
         assert self.links and self.trainer

@@ -12,6 +12,7 @@ from dksvd.base.errors import DksvdError, Refusal
 from dksvd.base.records import Record
 from dksvd.base.storage import read_bytes, write_atomically
 from dksvd.engine.job import Job
+from dksvd.methods import AnyMethod
 from site_server.policy import Policy
 
 _MAX_PENDING = 20
@@ -20,7 +21,7 @@ _MAX_PENDING = 20
 class Proposal(Record):
     """All that an owner agrees to."""
 
-    job: Job
+    job: AnyMethod
     sites: tuple[str, ...]
     model_copy_wanted: bool
 
@@ -36,33 +37,43 @@ class Approvals:
         self._folder = site_folder / "approvals"
 
     def require(self, proposal: Proposal, reason: str = "") -> None:
-        if (self._folder / f"{proposal.code}.approved").exists():
+        if self._approved(proposal):
             return
         self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / f"{proposal.code}.pending", proposal.model_dump_json())
-        for old in self._pending_files()[:-_MAX_PENDING]:
+        for old in self._files("pending")[:-_MAX_PENDING]:
             old.unlink()
         raise Refusal(
             f"{reason}its owner must approve the job with `dksvd approve FOLDER {proposal.code}`; "
             "then start it again"
         )
 
-    def _pending_files(self) -> list[Path]:
-        return sorted(self._folder.glob("*.pending"), key=lambda path: path.stat().st_mtime)
+    def _files(self, suffix: str) -> list[Path]:
+        return sorted(self._folder.glob(f"*.{suffix}"), key=lambda path: path.stat().st_mtime)
 
-    def pending(self) -> list[Proposal]:
+    def _read(self, suffix: str) -> dict[str, Proposal]:
         try:
-            return [Proposal.model_validate_json(p.read_bytes()) for p in self._pending_files()]
+            return {
+                p.stem: Proposal.model_validate_json(p.read_bytes()) for p in self._files(suffix)
+            }
         except ValidationError:
-            raise DksvdError(f"a .pending file in {self._folder} is damaged: delete them") from None
+            raise DksvdError(f"a .{suffix} file in {self._folder} is damaged: delete it") from None
+
+    def _approved(self, proposal: Proposal) -> list[str]:
+        """Found by content, since a job's code may differ from one release to the next."""
+        return [code for code, approved in self._read("approved").items() if approved == proposal]
+
+    def pending(self) -> dict[str, Proposal]:
+        return self._read("pending")
 
     def approve(self, code: str) -> None:
-        if code not in [path.stem for path in self._pending_files()]:
+        if code not in self.pending():
             raise DksvdError(f"no job {code!r} is waiting for approval")
         (self._folder / f"{code}.pending").replace(self._folder / f"{code}.approved")
 
     def use(self, proposal: Proposal) -> None:
-        (self._folder / f"{proposal.code}.approved").unlink(missing_ok=True)
+        for code in self._approved(proposal)[:1]:
+            (self._folder / f"{code}.approved").unlink()
 
 
 class Debit(Record):

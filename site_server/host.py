@@ -1,6 +1,7 @@
 """What a daemon holds from start to stop: its folder, its rows, and its verdicts on jobs."""
 
 import hashlib
+import json
 import re
 import secrets
 import threading
@@ -8,17 +9,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from pydantic import ValidationError
 
 from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.base.errors import DksvdError, Refusal
-from dksvd.base.records import explain
 from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns, numbered_columns
 from dksvd.data.schema import Schema
 from dksvd.data.table import Table
-from dksvd.engine.job import Job
 from dksvd.engine.offers import Offer, label_column, make_offer
+from dksvd.methods import make_job
 from dksvd.pki.folder import MASK_KEY, Folder, read_key
 from dksvd.pki.roster import COORDINATOR, Roster
 from dksvd.wire.channels import PROTOCOL
@@ -56,7 +55,7 @@ class Host:
         self.mask_key = read_key(self.folder.path / MASK_KEY)
         self.audit = AuditLog(self.folder.path)
         self.store: RunStore | None = None
-        self._store_lock = threading.Lock()  # a Check may come while a run enlists
+        self._store_lock = threading.Lock()  # a Check may come while a run begins
 
     def policy(self) -> Policy:
         return Policy.load(self.folder.path)
@@ -96,7 +95,7 @@ class Host:
         schema, test_schema = Schema(table), None if test_table is None else Schema(test_table)
         policy.admit_columns(job, schema, label_column(schema, job))
         offer = make_offer(schema, job, test_schema).replace(numbered=numbered_columns(self.table))
-        policy.admit_size(job, len(offer.columns), max(2, len(job.classes)), job.atoms)
+        policy.admit_demand(job, job.demand(len(offer.columns), max(2, len(job.classes))))
         return Admission(join.run, proposal, policy, roster, table, test_table, offer, store)
 
     def _store_of(self, run: str) -> RunStore | None:
@@ -115,7 +114,7 @@ class Host:
             if budget.jobs.get(self.data_hash, 0) >= most:
                 approvals.require(proposal, f"after {most} jobs without --epsilon on this data, ")
 
-    def enlist(self, admission: Admission, columns: Columns) -> RunStore:
+    def begin_run(self, admission: Admission, columns: Columns) -> RunStore:
         """Begin a new run. It is counted first: a crash in between costs a job, never privacy."""
         path, proposal = self.folder.path, admission.proposal
         admission.offer.require_covers(columns)
@@ -167,7 +166,7 @@ def _read_proposal(join: pb.Join) -> Proposal:
     if not re.fullmatch(r"[0-9A-Za-z-]{1,64}", join.run):
         raise Refusal("the run's name must be letters, digits and hyphens")
     try:
-        job = Job.model_validate_json(join.job_json)
-    except ValidationError as error:
-        raise Refusal(f"it does not understand the job ({explain(error)})") from None
+        job = make_job(**json.loads(join.job_json))
+    except (ValueError, TypeError) as error:
+        raise Refusal(f"it does not understand the job ({error})") from None
     return Proposal(job=job, sites=tuple(join.sites), model_copy_wanted=join.model_copy)

@@ -17,6 +17,7 @@ from dksvd.data.columns import column_names, find_column
 from dksvd.data.schema import FEW_VALUES, Schema, Variety
 from dksvd.data.table import Table
 from dksvd.engine.job import Job
+from dksvd.methods import Demand
 
 POLICY = "policy.toml"
 _MAX_DEFAULT_ITERATIONS = 250
@@ -25,7 +26,7 @@ _MAX_DEFAULT_ITERATIONS = 250
 class Policy(Record):
     version: Literal[1, 2] = 2  # version 2 only adds keys
     least_sites: int = Field(
-        3, ge=1, description="With two sites, each can work out the other's blurred contribution."
+        3, ge=1, description="With two sites, each can work out the other's noisy contribution."
     )
     least_rows: int = Field(10, ge=1, description="Take no part with fewer rows than this.")
     least_protection: Literal["none", "default", "epsilon"] = Field(
@@ -77,10 +78,6 @@ class Policy(Record):
 
     def admit(self, job: Job, sites: int, rows: int, model_copy: bool) -> None:
         needs_epsilon = self.least_protection == "epsilon" or self.budget_epsilon is not None
-        self.admit_length((job.iterations or 0) + (job.warmup or 0))
-        # A size chosen from the data could be refused only once the budget had been spent.
-        capped = self.most_atoms < MAX_ATOMS or self.most_iterations < _MAX_DEFAULT_ITERATIONS
-        unsized = None in (job.atoms, job.iterations, job.warmup)
         objections = {
             f"needs {self.least_sites} sites and the job has {sites}; to opt in, its owner sets "
             f"least_sites = {sites} in {POLICY}": sites < self.least_sites,
@@ -93,9 +90,6 @@ class Policy(Record):
             and not self.share_model,
             "forbids --allow-dropouts; to agree, its owner sets allow_dropouts = true in "
             f"{POLICY}": job.allow_dropouts and not self.allow_dropouts,
-            "limits size, so --epsilon needs --atoms, --warmup and --iterations": bool(
-                job.epsilon and capped and unsized
-            ),
         }
         for objection, raised in objections.items():
             if raised:
@@ -120,27 +114,25 @@ class Policy(Record):
                 f"--label-map only if its owner lists it under `labels` in {POLICY}"
             )
 
-    def admit_length(self, iterations: int) -> None:
-        if iterations > self.most_iterations:
+    def admit_demand(self, job: Job, demand: Demand) -> None:
+        """Called before the first step, and again as the sums tell more of the job's size."""
+        if demand.iterations > self.most_iterations:
             raise Refusal(
                 f"its policy allows {self.most_iterations:,} iterations at most: "
                 "set --warmup and --iterations"
             )
-
-    def admit_size(self, job: Job, features: int, classes: int, atoms: int | None) -> None:
-        """Called before the first step, and again as the sums tell more of the job's size."""
-        if (atoms or 0) > self.most_atoms:
+        if demand.atoms > self.most_atoms:
             raise Refusal(f"its policy allows {self.most_atoms:,} atoms at most: set --atoms")
-        atoms = atoms or 100 * classes
-        # Bytes for the copies of the atoms in one step, for their Gram matrix, and for the codes.
-        gram = 40 * atoms if job.method == "dksvd" else 12 * atoms // classes
-        codes = 4096 * 32 * classes * (job.sparsity or 10)
-        needed = atoms * (80 * features + gram) + codes + 8000 * features
+        # A size that is chosen from the data could be refused only after some budget was spent.
+        capped = self.most_atoms < MAX_ATOMS or self.most_iterations < _MAX_DEFAULT_ITERATIONS
+        if job.epsilon and capped and demand.unset:
+            raise Refusal(f"its policy limits size, so --epsilon needs {', '.join(demand.unset)}")
+        needed = demand.memory_bytes
         allowed = (self.most_memory_mb or _machine_memory() >> 21) << 20
         if needed > allowed:
             raise Refusal(
                 f"the job would need about {needed >> 20:,} MB and its policy allows "
-                f"{allowed >> 20:,}: lower --atoms, or raise most_memory_mb in {POLICY}"
+                f"{allowed >> 20:,}: make the model smaller, or raise most_memory_mb in {POLICY}"
             )
 
     def offered(self, table: Table) -> Table:

@@ -4,24 +4,36 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
-from typing import ClassVar, Generic
+from typing import ClassVar
 
 from pydantic import Field
 
 from dksvd.base.errors import DksvdError, Refusal
-from dksvd.base.storage import Stored, disk_access, read_bytes, sync_folder, write_atomically
+from dksvd.base.storage import (
+    Migration,
+    Stored,
+    disk_access,
+    read_bytes,
+    sync_folder,
+    write_atomically,
+)
 from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns
-from dksvd.engine.state import MemoryT, State
-from dksvd.engine.trainer import first_state, memory_type
+from dksvd.engine.state import State
+from dksvd.pipeline.stages import first_state
 from site_server.consent import Proposal
+
+_MANIFEST = "enlistment"  # every release looks for it under this name
 
 
 class RunManifest(Stored):
     FORMAT: ClassVar[str] = "cloud-dksvd site run"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
+    MIGRATIONS: ClassVar[dict[int, Migration]] = {
+        1: lambda fields, _: fields | {"release": "0.1.0"}
+    }
 
-    release: str = "0.1.0"
+    release: str
     run: str
     proposal: Proposal
     columns: Columns
@@ -29,18 +41,19 @@ class RunManifest(Stored):
     secret: str = Field(repr=False)  # the source of this run's noise
 
 
-class Checkpoint(Stored, Generic[MemoryT]):
-    FORMAT: ClassVar[str] = "cloud-dksvd checkpoint"
-    VERSION: ClassVar[int] = 1
+class Checkpoint(Stored):
+    """It has no migrations, because only the release that began a run can finish it."""
 
-    state: State[MemoryT]
+    FORMAT: ClassVar[str] = "cloud-dksvd checkpoint"
+    VERSION: ClassVar[int] = 2
+
+    state: State
 
 
 class RunStore:
     def __init__(self, site_folder: Path, manifest: RunManifest) -> None:
         self.folder, self.manifest = site_folder / "run", manifest
         self.job = manifest.proposal.job
-        self._kind = Checkpoint[memory_type(self.job)]  # type: ignore[misc]
         # A failure elsewhere can find this site one step ahead of the others, never two.
         self._recent: dict[int, State] = {}
         self._released: dict[str, tuple[str, str]] = {}  # place: the sites, and the content
@@ -50,7 +63,7 @@ class RunStore:
 
     @staticmethod
     def open(site_folder: Path) -> "RunStore | None":
-        path = site_folder / "run" / "enlistment"
+        path = site_folder / "run" / _MANIFEST
         try:
             return RunStore(site_folder, RunManifest.load(path)) if path.exists() else None
         except ValueError:
@@ -65,12 +78,12 @@ class RunStore:
             if not (site_folder / "models" / f"{run}.dksvd").exists():
                 folder.rename(site_folder / f"run-{run}")
         with disk_access(folder):
-            (folder / "enlistment").unlink(missing_ok=True)
+            (folder / _MANIFEST).unlink(missing_ok=True)
             if folder.exists():
                 shutil.rmtree(folder)
             folder.mkdir(0o700)
             (folder / "releases").touch()
-        write_atomically(folder / "enlistment", manifest.to_bytes(), 0o600)
+        write_atomically(folder / _MANIFEST, manifest.to_bytes(), 0o600)
         sync_folder(site_folder)
         return RunStore(site_folder, manifest)
 
@@ -90,7 +103,7 @@ class RunStore:
         self._recent = dict([*self._recent.items()][-1:]) | {state.step: state}
 
     def checkpoint(self, state: State, safe_step: int) -> None:
-        self._kind.model_construct(state=state).save(self._path(state.step))
+        Checkpoint(state=state).save(self._path(state.step))
         for step in self.checkpoints():
             if step < safe_step:
                 self._path(step).unlink(missing_ok=True)
@@ -110,22 +123,22 @@ class RunStore:
         if step == 0:
             return first_state(self.job, self.manifest.columns)
         try:
-            return self._kind.load(self._path(step)).state
+            return Checkpoint.load(self._path(step)).state
         except DksvdError as error:
             self._path(step).replace(self._path(step).with_suffix(".damaged"))
             raise Refusal("a checkpoint is damaged; --resume will use an earlier one") from error
 
     def skip_to(self, sites: tuple[str, ...]) -> int:
         """The first step from which nothing has been released to another set of sites."""
-        group = _group(sites)
-        others = [place for place, (earlier, _) in self._released.items() if earlier != group]
+        digest = _digest_of(sites)
+        others = [place for place, (earlier, _) in self._released.items() if earlier != digest]
         return max((int(place.split(".")[0]) + 1 for place in others), default=0)
 
     def record_release(self, sites: tuple[str, ...], place: str, content: bytes) -> None:
         """On disk before the vector leaves. Other jobs keep their sites and may repeat freely."""
         if not (self.job.allow_dropouts or self.job.epsilon):
             return
-        entry = _group(sites), hashlib.sha256(content).hexdigest()[:32]
+        entry = _digest_of(sites), hashlib.sha256(content).hexdigest()[:32]
         earlier = self._released.get(place)
         if earlier and earlier[0] != entry[0]:
             raise Refusal("it will not sum a step again over another set of sites")
@@ -141,5 +154,5 @@ class RunStore:
             self._released[place] = entry
 
 
-def _group(sites: tuple[str, ...]) -> str:
+def _digest_of(sites: tuple[str, ...]) -> str:
     return hashlib.sha256(" ".join(sorted(sites)).encode()).hexdigest()[:16]

@@ -62,5 +62,5 @@ def split(x, y, sites):
 
 
 def site_tables(x, y, sites):
-    """What dksvd.simulation.sites.federate takes."""
+    """What LocalFederation takes."""
     return {f"s{n}": (table_from_arrays(*rows), None) for n, rows in enumerate(split(x, y, sites))}

@@ -8,10 +8,10 @@ from coordinator import simulate
 from dksvd import load_model
 from dksvd.data.partition import PARTITIONS, partition
 from dksvd.data.table import table_from_arrays
-from dksvd.engine.job import make_job
-from dksvd.engine.trainer import Trainer
-from dksvd.methods import METHODS
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.methods import METHODS, make_job
+from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.models.metrics import Evaluation
+from dksvd.simulation.federation import LocalFederation
 from tests.samples import QUICK, blobs, digits, site_tables, split
 
 X, Y = digits()
@@ -26,19 +26,21 @@ def divided(scheme, sites=4):
 @pytest.mark.parametrize("method", METHODS)
 def test_each_step_from_one_state_agrees_to_rounding(method, scheme):
     job = make_job(**QUICK | {"method": method}, protection="none")
-    pooled, many = federate(divided("iid", 1), job), federate(divided(scheme), job)
+    pooled, many = LocalFederation(divided("iid", 1), job), LocalFederation(divided(scheme), job)
     while not pooled.first.finished:
         for trainer in many.trainers.values():
-            Trainer.__init__(trainer, trainer.site, trainer.aggregator, pooled.first.state)
+            trainer.restore(pooled.first.state)
         pooled.step()
         many.step()
         expected, found = pooled.first.state, many.first.state
         assert found.encoding == expected.encoding
-        if expected.classifier:
+        if expected.get(DictionaryClassifier):
             # A row between two atoms may go either way, which moves those two a little.
-            apart = np.abs(found.classifier.atoms - expected.classifier.atoms).max(axis=1)
+            apart = np.abs(
+                found[DictionaryClassifier].atoms - expected[DictionaryClassifier].atoms
+            ).max(axis=1)
             assert np.quantile(apart, 0.8) < 1e-4
-    assert found.evaluation.confusion == expected.evaluation.confusion
+    assert found[Evaluation].confusion == expected[Evaluation].confusion
 
 
 @pytest.mark.parametrize(
@@ -51,8 +53,8 @@ def test_each_step_from_one_state_agrees_to_rounding(method, scheme):
 )
 def test_daemons_give_the_bits_of_in_memory_sites(tmp_path, settings):
     settings, tables = QUICK | settings | {"protection": "none"}, divided("dirichlet")
-    in_memory = federate(tables, make_job(**settings))
-    expected = run_in_process(in_memory)
+    in_memory = LocalFederation(tables, make_job(**settings))
+    expected = in_memory.run()
     with Federation(tmp_path, tables, least_protection="none") as federation:
         outcome = federation.train(**settings)
     assert outcome.model.fingerprint == expected.fingerprint
@@ -61,8 +63,10 @@ def test_daemons_give_the_bits_of_in_memory_sites(tmp_path, settings):
         expected.run.bytes_sent,
     )
     for site, trainer in in_memory.trainers.items():
-        atoms = load_model(tmp_path / site / "model.dksvd").classifier.atoms
-        assert np.array_equal(atoms, trainer.state.classifier.atoms)
+        atoms = (
+            load_model(tmp_path / site / "model.dksvd").ensemble.member(DictionaryClassifier).atoms
+        )
+        assert np.array_equal(atoms, trainer.state[DictionaryClassifier].atoms)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +96,7 @@ def test_noise_does_not_come_from_the_seed():
 
 def test_two_hundred_sites_learn_as_one_does():
     x, y = blobs(2000)
-    model = run_in_process(federate(site_tables(x, y, 200), make_job(**QUICK, topology="random")))
+    model = LocalFederation(site_tables(x, y, 200), make_job(**QUICK, topology="random")).run()
     test_x, test_y = blobs(seed=1)
     assert (model.predict(test_x) == test_y).mean() > 0.95
 

@@ -9,14 +9,13 @@ from dksvd.aggregation.masks import Masks
 from dksvd.audit import views
 from dksvd.audit.matching import neighbours
 from dksvd.audit.membership import threshold_test
-from dksvd.audit.rows import AllRows, choose_held_out
+from dksvd.audit.rows import choose_held_out
 from dksvd.audit.run import audit
 from dksvd.audit.verdict import luck_bar
 from dksvd.base.errors import DksvdError
 from dksvd.data.table import table_from_arrays
-from dksvd.engine.job import make_job
-from dksvd.simulation.federation import fit
-from dksvd.simulation.sites import federate
+from dksvd.methods import make_job
+from dksvd.simulation.federation import LocalFederation
 from dksvd.sparse.dictionary import unit_rows
 from dksvd_cli.main import main
 from tests.samples import blobs, digits, site_tables
@@ -31,7 +30,7 @@ def few_digits():
 
 
 def audited(x, y, sites=5, **settings):
-    return audit(site_tables(x, y, sites), make_job(**SHORT | settings), federate)
+    return audit(site_tables(x, y, sites), make_job(**SHORT | settings))
 
 
 def finding(result, view, target):
@@ -86,13 +85,13 @@ def test_averaging_does_not_show_the_one_row_of_a_class_that_another_site_holds(
     sites = {
         f"s{n}": (table_from_arrays(x[owner % 4 == n], y[owner % 4 == n]), None) for n in range(4)
     }
-    result = audit(sites, make_job(method=method), federate)
+    result = audit(sites, make_job(method=method))
     assert finding(result, views.AVERAGES, "residuals").training.ratio > 0.5
 
 
 def test_missing_masks_and_noise_are_noticed(monkeypatch):
     monkeypatch.setattr(Masks, "cover_words", lambda self, words: None)
-    monkeypatch.setattr("dksvd.aggregation.aggregator.Aggregator._noise", lambda *_: 0.0)
+    monkeypatch.setattr("dksvd.aggregation.safeguards.Safeguards.noise", lambda *_: 0.0)
     assert audited(*few_digits(), sites=20).verdict.found
 
 
@@ -135,7 +134,8 @@ def test_groups_are_held_out_whole():
     patient = np.arange(300) // 6
     table = table_from_arrays(np.column_stack([patient, x]), y)
     job = make_job(group="1", **SHORT)
-    held = choose_held_out([table], job, AllRows([table], fit(table, job)))
+    (federation := LocalFederation({"site": (table, None)}, job)).run()
+    held = choose_held_out([table], job, federation.first.state)
     assert 50 < held.sum() < 80
     assert not set(patient[held]) & set(patient[~held])
 

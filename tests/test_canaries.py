@@ -5,19 +5,19 @@ import pytest
 
 from dksvd.audit.canaries import canary_test
 from dksvd.data.table import table_from_arrays
-from dksvd.engine.job import make_job
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.methods import make_job
+from dksvd.simulation.federation import LocalFederation
 from tests.samples import blobs, digits
 
 
 def train(sites, job):
-    return run_in_process(federate(sites, job))
+    return LocalFederation(sites, job).run()
 
 
 def mean_auc(x, y, seeds=3, **settings):
     sites = {"only": (table_from_arrays(x, y), None)}
     jobs = [make_job(seed=seed, **settings) for seed in range(seeds)]
-    return np.mean([canary_test(sites, job, y, train).auc for job in jobs])
+    return np.mean([canary_test(sites, job, y).auc for job in jobs])
 
 
 @pytest.mark.parametrize("method", ["refined", "dksvd", "ksvd"])
@@ -41,7 +41,7 @@ def test_a_model_that_memorises_is_noticed():
     assert mean_auc(*digits(), seeds=1, protection="none") > 0.85
 
 
-def test_half_are_trained_on_with_wrong_labels_from_a_mapped_number_column():
+def test_half_are_trained_on_with_wrong_labels_from_a_mapped_number_column(monkeypatch):
     x, y = blobs(300)
     rows = np.column_stack([x, y])
     sites = {f"s{n}": (table_from_arrays(rows[y == n], None), None) for n in range(3)}
@@ -54,13 +54,14 @@ def test_half_are_trained_on_with_wrong_labels_from_a_mapped_number_column():
         for n, (table, _) in enumerate(planted.values()):
             labels = model.classes[model.encoding.labels(table, model.encoding.columns.label)]
             wrong.extend(labels[labels != (n + 1) % 3])
-        return model
+        return LocalFederation(planted, job)
 
-    assert canary_test(sites, job, np.sort(y), counting).count == 30
+    monkeypatch.setattr("dksvd.audit.canaries.LocalFederation", counting)
+    assert canary_test(sites, job, np.sort(y)).count == 30
     assert len(wrong) == 15
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(99, 3), (300, 1)])
 def test_there_is_no_test_with_too_few_rows_or_classes(rows, classes):
     x, y = blobs(rows, classes=classes)
-    assert canary_test({"only": (table_from_arrays(x, y), None)}, make_job(), y, train) is None
+    assert canary_test({"only": (table_from_arrays(x, y), None)}, make_job(), y) is None

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from coordinator import simulate
 from dksvd.aggregation.contribution import Kind
 from dksvd.base.errors import DksvdError
-from dksvd.engine.job import make_job
 from dksvd.engine.site import Site
 from dksvd.engine.state import State
 from dksvd.files.frames import as_table
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.methods import make_job
+from dksvd.simulation.federation import LocalFederation
 from dksvd.steps import iblt
 from tests.samples import QUICK, clinic, site_tables, sites_of
 
@@ -21,7 +21,7 @@ SETTINGS = QUICK | {"label": "outcome"}
 
 def trained(frames, told=None, **settings):
     tell = lambda site, notice: told is not None and told.append((site, notice))  # noqa: E731
-    return run_in_process(federate(sites_of(frames), make_job(**SETTINGS | settings), tell))
+    return LocalFederation(sites_of(frames), make_job(**SETTINGS | settings), tell).run()
 
 
 def test_order_case_and_spacing_change_nothing():
@@ -126,9 +126,9 @@ def test_a_site_that_holds_a_name_cannot_see_anothers_one_row_of_it(viewers_rows
     frames = [clinic(seed, 3000) for seed in range(3)]
     frames[0].loc[: viewers_rows - 1, "Smoker"] = frames[1].loc[0, "Smoker"] = "Opium"
     for _ in range(10):
-        federation, seen = federate(sites_of(frames), make_job(**SETTINGS | settings)), {}
-        federation.first.aggregator.after_sum = lambda kind, own, total, seen=seen: seen.update(
-            {kind: total - own}
+        federation, seen = LocalFederation(sites_of(frames), make_job(**SETTINGS | settings)), {}
+        federation.first.aggregator.after_sum = lambda sent, own, total, seen=seen: seen.update(
+            {sent.kind: total - own}
         )
         federation.step()
         others = {name for _, name in iblt.read(seen[Kind.NAMES])}
@@ -163,9 +163,9 @@ def test_copies_of_rows_at_many_sites_are_split_as_at_one(sites):
     """A tenth of the rows of each of eight kinds are test rows, give or take chance."""
     x = np.tile(np.unpackbits(np.arange(8, dtype=np.uint8)[:, None], axis=1)[:, 5:], (250, 1))
     x = np.random.default_rng(0).permutation(x)
-    federation = federate(site_tables(x, x[:, 0], sites), make_job(protection="none"))
+    federation = LocalFederation(site_tables(x, x[:, 0], sites), make_job(protection="none"))
     federation.step(), federation.step()
-    rows = [own.site.rows(own.state, "test").raw() for own in federation.trainers.values()]
+    rows = [own.site.rows(own.state, "test").features() for own in federation.trainers.values()]
     kinds = np.bincount((np.vstack(rows) @ [1, 2, 4]).astype(int), minlength=8)
     assert kinds.min() >= 12 and kinds.max() <= 40
 
@@ -201,11 +201,11 @@ def test_a_groups_rows_stay_on_one_side_of_the_split():
     frames = [frame.assign(Dose=frame["Patient"]) for frame in frames]
     model = trained(frames, group="patient", test_share=0.3)
     assert model.encoding.columns.numbers == ("Age", "Dose")
-    state = State(encoding=model.encoding, census=model.census)
+    state = State(encoding=model.encoding).having(model.census)
     patients = {"test": set(), "validation": set(), "train": set()}
     for table, _ in sites_of(frames).values():
         for part, found in patients.items():
-            found.update(Site(model.job, table).all_rows(state, part).raw()[:, 1])
+            found.update(Site(model.job, table).all_rows(state, part).features()[:, 1])
     assert all(patients.values()) and sum(map(len, patients.values())) == 50
 
 
@@ -213,7 +213,7 @@ def test_test_rows_take_no_part_in_training():
     frame = clinic(0, 600)
     table, other = sites_of([frame, clinic(1).assign(Age=1e6)]).values()
     job = make_job(**SETTINGS, protection="none")
-    first, second = (run_in_process(federate({"s": (table[0], t[0])}, job)) for t in (table, other))
+    first, second = (LocalFederation({"s": (table[0], t[0])}, job).run() for t in (table, other))
     assert first.fingerprint == second.fingerprint
     assert first.evaluation.error < 0.15 < second.evaluation.error
 

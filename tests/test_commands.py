@@ -66,6 +66,12 @@ def test_simulate_evaluate_and_predict(run, seeded_children):
     np.testing.assert_allclose(written.filter(like="probability").sum(axis=1), 1, atol=1e-5)
 
 
+def test_there_is_nothing_to_compare_without_labels(run):
+    np.savez("plain.npz", x=X)
+    words = "--method=ksvd", "--iterations=2", "--compare", "--in-process"
+    assert "comparison" not in run("simulate", "plain.npz", "--out=m", *words)
+
+
 def test_a_files_name_need_not_be_unicode(run, tmp_path):
     (tmp_path / "rows.npz").rename(tmp_path / "caf\udce9.npz")
     assert run("simulate", "caf\udce9.npz", "--out=m", *WORDS)["rounds"] > 0

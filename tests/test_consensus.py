@@ -13,9 +13,10 @@ from dksvd.aggregation.contribution import Contribution, Kind
 from dksvd.aggregation.plan import MixingPlan
 from dksvd.aggregation.streams import content_key, secret_normals
 from dksvd.base.errors import DksvdError, Refusal
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from dksvd.pipeline.topology import build_graph, make_plan
 from dksvd.simulation import federation as local
+from dksvd.simulation.links import deliver
 from dksvd.wire.v1 import site_pb2 as pb
 
 SHAPES = ["complete", "ring", "line", "star", "random"]
@@ -30,7 +31,9 @@ def aggregators_for(count, **settings):
     plan, job = plan_for(count, **settings)
     masks = local.fresh_masks(plan) if job.protected else {}
     draw = local.secrets.token_bytes  # the one that is seeded
-    return [Aggregator(site, plan, job, draw(32), masks.get(site)) for site in plan.sites]
+    return [
+        Aggregator(site, plan, job.safeguards, draw(32), masks.get(site)) for site in plan.sites
+    ]
 
 
 def add(aggregators, values, min_noise=0.0, place="0.1", budget=1.0, rows=1000):
@@ -38,13 +41,13 @@ def add(aggregators, values, min_noise=0.0, place="0.1", budget=1.0, rows=1000):
     sent = []
     adding = {
         aggregator.site: aggregator.add(
-            Contribution(Kind.ATOMS, own, 1, blur, rows=rows), place, budget
+            Contribution(Kind.ATOMS, own, 1, min_noise, max_rows=rows, iterative=True),
+            place,
+            budget,
         )
         for aggregator, own in zip(aggregators, values, strict=True)
     }
-    sums = local.deliver(
-        adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy())
-    )
+    sums = deliver(adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy()))
     return np.array([sums[aggregator.site].values for aggregator in aggregators]), sent
 
 
@@ -186,7 +189,7 @@ def test_the_low_bits_of_a_noisy_count_say_nothing(settings):
 
 
 @pytest.mark.parametrize("colluders", [1, 3])
-def test_the_noise_left_after_colluders_take_out_theirs_is_the_blur(colluders):
+def test_the_noise_left_after_colluders_take_out_theirs_is_the_minimum(colluders):
     sums, _ = add(aggregators_for(5, colluders=colluders), np.zeros((5, 40_000)), min_noise=2)
     assert sums[0].std() * np.sqrt((5 - colluders) / 5) == pytest.approx(2, rel=0.03)
 

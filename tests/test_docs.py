@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from dksvd.engine.job import Job, make_job
+from dksvd.methods import job_fields, make_job
 from dksvd_cli import options
 from dksvd_cli.main import COMMANDS, _parse
 
@@ -51,9 +51,7 @@ def test_every_command_line_parses_and_its_job_options_fit_together(words):
 
 def test_the_reference_has_every_command_and_job_option():
     reference = (ROOT / "docs/reference.md").read_text()
-    wanted = [f"`{name}" for name in COMMANDS] + [
-        f"`--{n.replace('_', '-')}" for n in Job.model_fields
-    ]
+    wanted = [f"`{name}" for name in COMMANDS] + [f"`--{n.replace('_', '-')}" for n in job_fields()]
     assert [word for word in wanted if word not in reference] == []
 
 

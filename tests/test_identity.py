@@ -20,7 +20,7 @@ from dksvd.aggregation.contribution import Kind
 from dksvd.aggregation.masks import Masks
 from dksvd.aggregation.mixing import Exchange
 from dksvd.base.errors import DksvdError
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from dksvd.pki import certificates
 from dksvd.pki.folder import Folder, read_key, write_key
 from dksvd.wire import channels

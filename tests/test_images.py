@@ -7,11 +7,12 @@ from pydantic import ValidationError
 
 from dksvd.aggregation.contribution import Kind, Sum
 from dksvd.base.errors import Refusal
-from dksvd.engine.job import Job
 from dksvd.engine.site import Site
+from dksvd.methods import make_job
 from dksvd.models.patches import SIDE, Describer, PatchFeatures, _pooling
+from dksvd.models.scaler import Moments
 from dksvd.pipeline.model import Model
-from dksvd.simulation.sites import federate, simulate
+from dksvd.simulation.federation import LocalFederation, simulate
 from dksvd.steps import images
 from tests.replays import replay
 from tests.samples import digits, site_tables, split, stripes
@@ -28,7 +29,7 @@ def error(model, x, y):
 
 
 def up_to_features(x, y, sites, **settings):
-    federation = federate(site_tables(x, y, sites), Job(**settings))
+    federation = LocalFederation(site_tables(x, y, sites), make_job(**settings))
     while federation.first.stage.name != "image features":
         federation.step()
     return federation
@@ -69,10 +70,10 @@ def test_texture_agrees_with_a_plain_computation(shape):
 def test_a_row_does_not_depend_on_its_block(model):
     x = stripes(200, seed=1)[0].reshape(200, -1)
     x[3, :20], x[4], x[5], x[6, 0] = np.nan, np.nan, 7, np.inf
-    alone = np.concatenate([model.patches.apply(row[None]) for row in x])
+    alone = np.concatenate([model.extractor.apply(row[None]) for row in x])
     assert np.isfinite(alone).all()
-    assert np.allclose(model.patches.apply(x), alone, atol=1e-5)
-    assert model.patches.apply(x[:0]).shape == (0, model.patches.width)
+    assert np.allclose(model.extractor.apply(x), alone, atol=1e-5)
+    assert model.extractor.apply(x[:0]).shape == (0, model.extractor.width)
 
 
 @pytest.mark.parametrize("method", ["refined", "dksvd", "ksvd"])
@@ -80,7 +81,7 @@ def test_patches_beat_pixels_on_textures(method):
     settings, test = {"method": method, "iterations": 6}, stripes(300, (24, 24, 1), seed=1)
     patched = train(*stripes(120, (24, 24, 1)), **settings)
     raw = train(*stripes(120, (24, 24, 1)), features="raw", **settings)
-    assert raw.patches is None
+    assert raw.extractor is None
     assert any("atoms of 4×4 patches" in note for note in patched.notes)
     assert error(patched, *test) < min(0.03, error(raw, *test))
 
@@ -128,13 +129,13 @@ def test_brightness_and_colour_alone_tell_classes_apart(tones, noise):
 
 def test_when_patches_are_used():
     x, y = stripes(120, (7, 12, 1))
-    assert train(x, y).patches is None
+    assert train(x, y).extractor is None
     for unsuited in x, x.reshape(120, -1):
         with pytest.raises(Refusal, match="--features raw"):
             train(unsuited, y, features="patches")
     unlabelled = [(stripes(60, seed=seed)[0], None) for seed in range(3)]
-    assert simulate(unlabelled, **SMALL_KSVD).patches is None
-    assert simulate(unlabelled, features="patches", **SMALL_KSVD).patches is not None
+    assert simulate(unlabelled, **SMALL_KSVD).extractor is None
+    assert simulate(unlabelled, features="patches", **SMALL_KSVD).extractor is not None
 
 
 def test_features_do_not_depend_on_who_holds_which_image():
@@ -142,28 +143,30 @@ def test_features_do_not_depend_on_who_holds_which_image():
     x, order = x.reshape(-1, 8, 8), np.argsort(y)
     one = learned(x, y, 1, protection="none")[0]
     many = learned(x[order], y[order], 4, protection="none")[0]
-    expected = one.patches.apply(x)
-    assert np.abs(many.patches.apply(x) - expected).max() < 0.02 * expected.std()
+    expected = one[PatchFeatures].apply(x)
+    assert np.abs(many[PatchFeatures].apply(x) - expected).max() < 0.02 * expected.std()
 
 
 def test_gossiping_sites_end_with_the_same_features():
     first, *others = learned(*stripes(200), 4, consensus="gossip", topology="ring")
     for other in others:
         for name in "atoms", "center", "gain", "mean", "axes":
-            assert np.array_equal(getattr(first.patches, name), getattr(other.patches, name))
+            assert np.array_equal(
+                getattr(first[PatchFeatures], name), getattr(other[PatchFeatures], name)
+            )
 
 
 @pytest.mark.parametrize("rows", [100, 1500])
 def test_the_moments_describe_the_features(rows):
     x, y = stripes(rows)
     state = learned(x, y, 3)[0]
-    size = np.sqrt((state.patches.apply(x) ** 2).sum(axis=1).mean())
-    assert size == pytest.approx(np.linalg.norm(state.moments.spread), rel=0.35)
+    size = np.sqrt((state[PatchFeatures].apply(x) ** 2).sum(axis=1).mean())
+    assert size == pytest.approx(np.linalg.norm(state[Moments].std), rel=0.35)
 
 
 def test_epsilon_keeps_within_its_budget_with_fewer_axes(model):
     private = train(*stripes(3000), epsilon=8)
-    assert private.patches.width < model.patches.width
+    assert private.extractor.width < model.extractor.width
     assert error(private, *stripes(300, seed=1)) < 0.05
 
 
@@ -215,7 +218,7 @@ def test_the_model_file_keeps_the_features(model):
     ],
 )
 def test_damaged_features_are_refused(model, name, damage):
-    fields = {field: getattr(model.patches, field) for field in PatchFeatures.model_fields}
+    fields = {field: getattr(model.extractor, field) for field in PatchFeatures.model_fields}
     PatchFeatures(**fields)
     with pytest.raises(ValidationError):
         PatchFeatures(**fields | {name: damage(fields[name])})

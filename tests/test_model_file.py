@@ -4,13 +4,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
 from dksvd import DksvdError, load_model
 from dksvd.data.table import table_from_arrays
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from dksvd.models.metrics import Tally
 from dksvd.pipeline.model import Model
 from dksvd.simulation.federation import fit
@@ -43,14 +44,27 @@ def test_a_damaged_file_is_refused(model, place, flip, cut):
 
 @pytest.mark.parametrize("sizes", [[30, 30], [-1, 31], [2**62, 2**62], [30]])
 def test_sizes_that_would_lead_the_kernel_astray_are_refused(model, sizes):
-    forged = model.replace(classifier=model.classifier.replace(sizes=np.array(sizes)))
+    member = model.ensemble.members[0].model_copy(update={"sizes": np.array(sizes)})
+    ensemble = model.ensemble.model_copy(update={"members": (member,)})
+    forged = model.model_copy(update={"ensemble": ensemble})
     with pytest.raises(DksvdError, match="damaged"):
         Model.from_bytes(forged.to_bytes(), "it")
 
 
+def test_a_files_arrays_are_named_by_their_place(model):
+    names = safetensors.numpy.load(model.to_bytes()).keys()
+    assert {"census.counts", "ensemble.members.0.atoms", "ensemble.bias"} <= names
+
+
+def test_replace_refuses_a_misspelt_field_and_a_wrong_value(model):
+    for change in {"sead": 1}, {"seed": -1}:
+        with pytest.raises(ValueError, match=next(iter(change))):
+            model.job.replace(**change)
+
+
 def test_a_later_format_asks_for_an_upgrade(model, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(Model, "VERSION", 2)
+        later.setattr(Model, "VERSION", Model.VERSION + 1)
         content = model.to_bytes()
     with pytest.raises(DksvdError, match="upgrade"):
         Model.from_bytes(content, "it")

@@ -9,10 +9,11 @@ import pytest
 from benchmarks.daemons import Federation
 from dksvd.aggregation.contribution import Kind
 from dksvd.data.table import table_from_arrays
-from dksvd.engine.job import make_job
-from dksvd.engine.progress import progress_of
+from dksvd.methods import make_job
+from dksvd.methods.dictionary.dksvd import StackedAtoms
+from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.pipeline.model import make_model
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.simulation.federation import LocalFederation
 from dksvd_cli import output
 from dksvd_cli.main import main
 from tests.samples import as_options, blobs, site_tables
@@ -94,7 +95,7 @@ def dksvd(start):
 
 
 def begun(sites, until="K-SVD", observer=None, **changes):
-    federation = federate(sites, make_job(**AS_WRITTEN | changes), observer=observer)
+    federation = LocalFederation(sites, make_job(**AS_WRITTEN | changes), observer=observer)
     while federation.first.stage.name != until:
         federation.step()
     return federation
@@ -118,28 +119,30 @@ def naive(method, start):
 @pytest.mark.parametrize("method", ["dksvd", "ksvd"])
 def test_eq_4_to_6_and_13_per_atom_matches_the_svd(method, sites):
     federation = begun(SITES[sites], method=method)
-    expected = naive(method, federation.first.state.classifier.atoms)
+    expected = naive(method, federation.first.state[DictionaryClassifier].atoms)
     federation.run()
     for trainer in federation.trainers.values():
-        assert_same_atoms(learned(trainer.state.classifier), expected)
+        assert_same_atoms(learned(trainer.state[DictionaryClassifier]), expected)
 
 
 @pytest.mark.parametrize("method", ["dksvd", "ksvd"])
 def test_eq_13_per_atom_matches_the_svd_over_daemons(method, tmp_path):
     sites = SITES["a class a site"]
-    expected = naive(method, begun(sites, method=method).first.state.classifier.atoms)
+    expected = naive(method, begun(sites, method=method).first.state[DictionaryClassifier].atoms)
     with Federation(tmp_path, sites, least_protection="none") as daemons:
         model = daemons.train(**AS_WRITTEN | {"method": method, "topology": "line"}).model
-    assert_same_atoms(learned(model.classifier), expected)
+    assert_same_atoms(learned(model.ensemble.member(DictionaryClassifier)), expected)
 
 
 def test_eq_13_gossip_nears_the_svd_as_its_rounds_grow():
     def miss(rounds):
         gossip = {"consensus": "gossip", "gossip_rounds": rounds, "topology": "ring"}
         federation = begun(SITES["four sites"], method="ksvd", iterations=0, **gossip)
-        expected = ksvd_of_each_class(federation.first.state.classifier.atoms, 1)
+        expected = ksvd_of_each_class(federation.first.state[DictionaryClassifier].atoms, 1)
         federation.run()
-        found = np.stack([own.state.classifier.atoms for own in federation.trainers.values()])
+        found = np.stack(
+            [own.state[DictionaryClassifier].atoms for own in federation.trainers.values()]
+        )
         return (1 - np.abs((found * expected).sum(axis=2))).max()
 
     assert miss(1) > 10 * miss(4) > 1e-5 > miss(16)
@@ -164,19 +167,24 @@ def test_eq_7_and_8_divide_both_parts_by_the_length_of_the_atom(schedule):
     federation = begun(SITES["four sites"], schedule=schedule)
     federation.run()
     state = federation.first.state
-    atoms, weights = np.hsplit(state.memory.stacked, [Y.shape[1]])
+    atoms, weights = np.hsplit(state[StackedAtoms].atoms, [Y.shape[1]])
     lengths = np.linalg.norm(atoms, axis=1, keepdims=True)
-    np.testing.assert_allclose(np.linalg.norm(state.memory.stacked, axis=1), 1, atol=1e-5)
-    np.testing.assert_allclose(state.classifier.atoms, atoms / lengths, atol=1e-5)
-    np.testing.assert_allclose(state.classifier.weights, weights / GAMMA**0.5 / lengths, atol=1e-5)
+    np.testing.assert_allclose(np.linalg.norm(state[StackedAtoms].atoms, axis=1), 1, atol=1e-5)
+    np.testing.assert_allclose(state[DictionaryClassifier].atoms, atoms / lengths, atol=1e-5)
+    np.testing.assert_allclose(
+        state[DictionaryClassifier].weights, weights / GAMMA**0.5 / lengths, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("decision", ["absolute", "signed"])
 def test_eq_9_and_the_decision_rule(decision):
-    model = run_in_process(begun(SITES["four sites"], decision=decision, schedule="block"))
+    model = begun(SITES["four sites"], decision=decision, schedule="block").run()
     # A row's negative has the same magnitudes and the opposite signs, so it tells the rules apart.
     rows = np.vstack([Y, -Y])
-    scores = omp(rows, model.classifier.atoms) @ model.classifier.weights
+    scores = (
+        omp(rows, model.ensemble.member(DictionaryClassifier).atoms)
+        @ model.ensemble.member(DictionaryClassifier).weights
+    )
     expected = (np.abs(scores) if decision == "absolute" else scores).argmax(axis=1)
     assert np.array_equal(model.predict(rows), expected)
     assert np.mean(expected[: len(Y)] == LABELS) > 0.95
@@ -188,7 +196,7 @@ def test_eq_10_to_12_give_the_first_classifier(first_classifier):
     federation = begun(SITES["four sites"], "D-KSVD", first_classifier=first_classifier)
     for number, trainer in enumerate(federation.trainers.values()):
         rows = slice(number, None, 4) if first_classifier == "local" else slice(None)
-        classifier = trainer.state.classifier
+        classifier = trainer.state[DictionaryClassifier]
         expected = ridge(Y[rows], H[rows], classifier.atoms)
         np.testing.assert_allclose(classifier.weights, expected, atol=1e-4)
 
@@ -198,7 +206,7 @@ def test_eq_13_draws_local_first_classifiers_together(schedule):
     federation = begun(SITES["four sites"], "D-KSVD", first_classifier="local", schedule=schedule)
 
     def spread():
-        each = [trainer.state.memory.stacked for trainer in federation.trainers.values()]
+        each = [trainer.state[StackedAtoms].atoms for trainer in federation.trainers.values()]
         return np.ptp(each, axis=0).max()
 
     assert spread() > 0.01
@@ -209,34 +217,39 @@ def test_eq_13_draws_local_first_classifiers_together(schedule):
 def test_cloud_ksvd_gives_a_row_to_the_class_with_the_least_residual():
     uneven = (LABELS > 0) | (np.arange(len(X)) < 40)
     sites = site_tables(X[uneven], LABELS[uneven], 4)
-    model = run_in_process(begun(sites, method="ksvd", schedule="block"))
+    model = begun(sites, method="ksvd", schedule="block").run()
     rows = unit(np.random.default_rng(1).standard_normal(Y.shape))
-    residuals = [rows - omp(rows, atoms) @ atoms for atoms in np.split(model.classifier.atoms, 3)]
+    residuals = [
+        rows - omp(rows, atoms) @ atoms
+        for atoms in np.split(model.ensemble.member(DictionaryClassifier).atoms, 3)
+    ]
     assert np.array_equal(model.predict(rows), np.linalg.norm(residuals, axis=2).argmin(axis=0))
 
 
 def test_cloud_ksvd_without_labels_is_plain_dictionary_learning():
     sites = {f"s{c}": (table_from_arrays(X[c == LABELS], None), None) for c in range(3)}
     federation = begun(sites, method="ksvd", atoms=6)
-    start = federation.first.state.classifier.atoms
+    start = federation.first.state[DictionaryClassifier].atoms
     federation.run()
     model = make_model(federation.first.site.job, federation.first.state)
     assert not model.encoding.classes
-    assert_same_atoms(model.classifier.atoms, ksvd(Y, start, 3))
+    assert_same_atoms(model.ensemble.member(DictionaryClassifier).atoms, ksvd(Y, start, 3))
 
     def residual(atoms):
         return ((Y - omp(Y, atoms) @ atoms) ** 2).sum()
 
-    block = run_in_process(begun(sites, method="ksvd", atoms=6, schedule="block", iterations=20))
-    assert residual(block.classifier.atoms) < 1.05 * residual(model.classifier.atoms)
+    block = begun(sites, method="ksvd", atoms=6, schedule="block", iterations=20).run()
+    assert residual(block.ensemble.member(DictionaryClassifier).atoms) < 1.05 * residual(
+        model.ensemble.member(DictionaryClassifier).atoms
+    )
 
 
 @pytest.mark.parametrize("gossip", [{}, {"consensus": "gossip", "gossip_rounds": 3}])
 @pytest.mark.parametrize("method", ["dksvd", "ksvd"])
 def test_the_exchanges_are_known_before_the_first_iteration(method, gossip):
     federation = begun(SITES["four sites"], method=method, topology="ring", **gossip)
-    expected = progress_of(federation.first).exchanges
-    assert run_in_process(federation).run.rounds == pytest.approx(expected, rel=0.03)
+    expected = federation.first.progress.exchanges
+    assert federation.run().run.rounds == pytest.approx(expected, rel=0.03)
 
 
 def test_a_long_run_says_how_many_exchanges_it_needs(tmp_path, monkeypatch, capsys):

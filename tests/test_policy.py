@@ -17,9 +17,9 @@ from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.preflight import check
 from dksvd.base.errors import DksvdError
-from dksvd.engine.job import make_job
 from dksvd.engine.trainer import Trainer
 from dksvd.files.frames import as_table
+from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from site_server.consent import Approvals
 from site_server.links import Links
@@ -80,9 +80,9 @@ def test_an_approval_is_for_one_run_of_one_job(federation):
     approvals = Approvals(federation.root / "s1")
     with pytest.raises(DksvdError, match="must approve") as refusal:
         federation.train(**QUICK)
-    (proposal,) = approvals.pending()
-    assert proposal.code in str(refusal.value)
-    approvals.approve(proposal.code)
+    (code,) = approvals.pending()
+    assert code in str(refusal.value)
+    approvals.approve(code)
     with pytest.raises(DksvdError, match="must approve"):
         federation.train(**QUICK, seed=1)
     assert federation.train(**QUICK).model
@@ -140,7 +140,7 @@ def test_repeated_jobs_on_the_same_data_wait_for_the_owner(federation):
         federation.train(**QUICK)
     assert federation.train(**QUICK, epsilon=8, classes="0,1,2").model
     approvals = Approvals(federation.root / "s1")
-    approvals.approve(approvals.pending()[0].code)
+    approvals.approve(*approvals.pending())
     assert federation.train(**QUICK).model
     with pytest.raises(DksvdError, match="must approve"):
         federation.train(**QUICK)
@@ -166,7 +166,7 @@ def test_a_site_of_another_release_is_named(federation, monkeypatch):
         federation.train(**QUICK)
 
 
-def test_a_check_cannot_replace_the_store_of_a_run_that_is_enlisting(federation, monkeypatch):
+def test_a_check_cannot_replace_the_store_of_a_run_that_is_beginning(federation, monkeypatch):
     federation.train(**QUICK)
     create, open_store, checks = RunStore.create, RunStore.open, []
     opened, created = threading.Event(), threading.Event()

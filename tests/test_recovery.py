@@ -18,10 +18,10 @@ from coordinator import conductor
 from coordinator.training import train
 from dksvd import load_model
 from dksvd.base.errors import DksvdError, Refusal
-from dksvd.engine.job import make_job
 from dksvd.engine.state import State
 from dksvd.engine.trainer import Trainer
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.methods import make_job
+from dksvd.simulation.federation import LocalFederation
 from dksvd.wire import channels
 from dksvd_cli.provisioning import provision
 from site_server.run_store import RunStore
@@ -33,7 +33,7 @@ OPEN = {"least_protection": "none", "allow_dropouts": True}
 
 
 def undisturbed(**settings):
-    return run_in_process(federate(TABLES, make_job(**PLAIN | settings))).fingerprint
+    return LocalFederation(TABLES, make_job(**PLAIN | settings)).run().fingerprint
 
 
 def at_step(step, action):

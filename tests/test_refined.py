@@ -5,8 +5,11 @@ import pytest
 from sklearn.datasets import make_moons
 
 from dksvd.aggregation.contribution import MIN_SUPPORT
-from dksvd.engine.job import Job
-from dksvd.simulation.sites import federate, simulate
+from dksvd.engine.state import Census
+from dksvd.methods import make_job
+from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.simulation.federation import LocalFederation, simulate
+from dksvd.steps.calibration import make_ensemble
 from tests.samples import blobs, digits, site_tables, split
 
 PLAIN = {"protection": "none", "test_share": 0}
@@ -73,9 +76,9 @@ def test_the_smallest_tables_are_learned(rows, features):
 def test_given_options_win():
     settings = {"atoms": 12, "sparsity": 2, "scaling": "center", "warmup": 2, "iterations": 7}
     model = simulate([blobs()], **settings)
-    own = model.classifier
-    assert (len(own.atoms), own.sparsity, own.scaler.scaling) == (12, 2, "center")
-    assert own.scaler.metric is None
+    own = model.ensemble.member(DictionaryClassifier)
+    assert (len(own.atoms), own.sparsity, own.extractor.scaling) == (12, 2, "center")
+    assert own.extractor.metric is None
     assert [len(curve) for curve in model.curves.values()] == [2, 7]
 
 
@@ -90,29 +93,30 @@ def test_the_division_of_rows_does_not_matter():
 
 def test_test_rows_take_no_part():
     x, y = blobs()
-    job = Job(protection="none", iterations=6)
-    federation = federate(site_tables(x, y, 1), job)
+    job = make_job(protection="none", iterations=6)
+    federation = LocalFederation(site_tables(x, y, 1), job)
     federation.run()
     state, site = federation.first.state, federation.first.site
-    tested = np.isin(x[:, 0], site.rows(state, "test").raw()[:, 0])
+    tested = np.isin(x[:, 0], site.rows(state, "test").features()[:, 0])
     assert tested.sum() > 30
 
     # The same run from the same counts, with the test rows gone.
-    again = federate(site_tables(x[~tested], y[~tested], 1), job)
-    while again.first.state.census is None:
+    again = LocalFederation(site_tables(x[~tested], y[~tested], 1), job)
+    while not again.first.state.get(Census):
         again.step()
-    again.first.state = again.first.state.replace(census=state.census)
+    again.first.state = again.first.state.having(state[Census])
     again.run()
-    mine, theirs = state.classifier, again.first.state.classifier
-    np.testing.assert_allclose(
-        mine.logits(mine.scaler.apply(x)), theirs.logits(theirs.scaler.apply(x)), atol=1e-4
-    )
+    mine, theirs = (make_ensemble(job, own) for own in (state, again.first.state))
+    np.testing.assert_allclose(mine.logits(x), theirs.logits(x), atol=1e-4)
 
 
 def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
     x, y = blobs(90, 64)
     model = simulate(split(x, y, 3), test_share=0)
-    own, rows = model.classifier, model.classifier.scaler.apply(x)
+    own, rows = (
+        model.ensemble.member(DictionaryClassifier),
+        model.ensemble.member(DictionaryClassifier).extractor.apply(x),
+    )
     assert (own.sizes * MIN_SUPPORT <= np.bincount(y)).all()
     # Beyond its class's mean, a row is noise that only a leak could put in an atom.
     means = np.stack([rows[y == label].mean(axis=0) for label in range(3)])
@@ -124,8 +128,9 @@ def test_no_atom_becomes_a_row_with_thirty_rows_a_class():
 @pytest.mark.parametrize("method", ["refined", "ksvd"])
 def test_a_private_run_keeps_to_its_budget_and_learns(method):
     x, y = blobs(8000)
-    federation = federate(site_tables(x[:6000], y[:6000], 3), Job(method=method, epsilon=3))
-    federation.run()
-    own = federation.first.state.classifier
+    federation = LocalFederation(
+        site_tables(x[:6000], y[:6000], 3), make_job(method=method, epsilon=3)
+    )
+    model = federation.run()
     assert federation.first.state.spent == pytest.approx(1)
-    assert np.mean(own.logits(own.scaler.apply(x[6000:])).argmax(axis=1) != y[6000:]) < 0.03
+    assert np.mean(model.predict(x[6000:]) != y[6000:]) < 0.03

@@ -10,29 +10,24 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
+from dksvd.methods import make_job
+from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.pipeline.run_record import RunRecord
 from dksvd.pipeline.topology import build_graph, make_plan
-from dksvd.report.atoms import describe
 from dksvd.report.page import render
-from dksvd.simulation.federation import fit
-from dksvd.simulation.sites import simulate
+from dksvd.simulation.federation import fit, simulate
 from dksvd_cli.main import main
 from tests.samples import QUICK, blobs, digits, split
 
 MARKUP = ["<b>bold</b>", 'a "quote" & more', "</svg><i>$x^2$ 年齢"]
 
 
-def html(model, name="model"):
-    return render(model, name, describe(model.classifier, model.patches, model.encoding))
-
-
 class Page(HTMLParser):
-    def __init__(self, model, name="model", make=html):
+    def __init__(self, model, name="model"):
         super().__init__()
         self.tags, self.texts, self.open = [], [], None
-        self.feed(make(model, name))
+        self.feed(render(model, name))
         self.text = " ".join(text for _, text in self.texts)
 
     def handle_starttag(self, tag, attributes):
@@ -118,16 +113,10 @@ def test_control_characters_and_bytes_that_are_not_unicode_become_spaces(model):
     assert page.said_in("h1")[0] == "caf .dksvd" and {"a b", "c d"} <= set(page.said_in("text"))
 
 
-def test_the_page_renders_without_details_and_then_speaks_of_no_atoms(model):
-    page = Page(model.replace(notes=()), make=render)
-    assert {"Test figures", "Learning curves", "Federation", "Settings"} <= set(page.said_in("h2"))
-    assert not re.search("atom|dictionar|spars", re.sub(r"--\w+", "", page.text), re.IGNORECASE)
-
-
 def test_the_users_matplotlib_settings_change_nothing(model):
-    expected = html(model)
+    expected = render(model, "model")
     with matplotlib.rc_context({"text.usetex": True, "svg.image_inline": False}):
-        assert html(model) == expected
+        assert render(model, "model") == expected
         assert matplotlib.rcParams["text.usetex"]
 
 
@@ -157,7 +146,9 @@ def test_atoms_of_images_are_pictures(shape):
     model = fitted(x.reshape(-1, *shape), y, features="raw", scaling="none")
     pictures = Page(model).pictures()
     assert len(pictures) == 30
-    for picture, atom in zip(pictures, model.classifier.atoms, strict=True):
+    for picture, atom in zip(
+        pictures, model.ensemble.member(DictionaryClassifier).atoms, strict=True
+    ):
         blueness = picture[..., 2] - picture[..., 0]
         assert abs(np.corrcoef(blueness.ravel(), atom)[0, 1]) > 0.98
 
@@ -176,7 +167,7 @@ def test_atoms_of_image_features_are_pictured_as_their_class(channels):
     x = bars[y, :, :, None] + 0.1 * random.standard_normal((300, 12, 12, channels))
     model = fitted(x, y, atoms=2, sparsity=1)
     pictures = Page(model).pictures()
-    assert len(pictures) == 2 + len(model.patches.atoms)
+    assert len(pictures) == 2 + len(model.extractor.atoms)
     for label, picture in enumerate(pictures[:2]):
         light = picture.sum(axis=2) if channels == 3 else picture[..., 2] - picture[..., 0]
         likeness = [np.corrcoef(light.ravel(), bar.ravel())[0, 1] for bar in bars]
@@ -190,7 +181,7 @@ def test_100_classes_and_200_sites_make_a_small_page():
     page = Page(model)
     assert page.pictures()[0].shape == (100, 100, 3) and "Commonest errors" in page.text
     assert "200 sites and 19,900 links" in page.text and set(plan.sites) <= {*page.said_in("title")}
-    assert len(html(model, "model")) < 200_000
+    assert len(render(model, "model")) < 200_000
 
 
 def test_the_command_writes_the_page_and_spares_the_model(model, tmp_path, capsys):
@@ -198,7 +189,7 @@ def test_the_command_writes_the_page_and_spares_the_model(model, tmp_path, capsy
     model.save(path)
     assert main(["report", str(path), "--out", str(out), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"report": str(out)}
-    assert out.read_text("utf-8") == html(model, "blobs.dksvd")
+    assert out.read_text("utf-8") == render(model, "blobs.dksvd")
     assert main(["report", str(path), "--out", str(path)]) == 1
     assert main(["report", str(out), "--out", str(tmp_path / "other.html")]) == 1
     assert "also an input" in capsys.readouterr().err and path.read_bytes() == model.to_bytes()

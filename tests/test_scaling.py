@@ -3,41 +3,41 @@
 import numpy as np
 import pytest
 
-from dksvd.engine.job import Job
+from dksvd.methods import make_job
 from dksvd.models.scaler import Moments, likely_scaling, make_scaler
-from dksvd.simulation.sites import federate, simulate
+from dksvd.simulation.federation import LocalFederation, simulate
 from tests.samples import blobs, site_tables
 
 
 def measured(x):
-    federation = federate(site_tables(x, np.arange(len(x)) % 2, 3), Job(test_share=0))
-    while federation.first.state.moments is None:
+    federation = LocalFederation(site_tables(x, np.arange(len(x)) % 2, 3), make_job(test_share=0))
+    while not federation.first.state.get(Moments):
         federation.step()
-    return federation.first.state.moments
+    return federation.first.state[Moments]
 
 
-def moments(mean, spread):
-    mean, spread = np.broadcast_arrays(np.asarray(mean, float), np.asarray(spread, float))
-    return Moments(mean=mean, spread=spread, present=np.ones(len(mean)))
+def moments(mean, std):
+    mean, std = np.broadcast_arrays(np.asarray(mean, float), np.asarray(std, float))
+    return Moments(mean=mean, std=std, present=np.ones(len(mean)))
 
 
 def test_moments_are_found_at_any_scale():
-    mean, spread = np.array([0, 5e-7, -3e9, 2020, 1.7e9]), np.array([1, 1e-7, 1e9, 3, 1e6])
-    found = measured(mean + spread * np.random.default_rng(0).standard_normal((3000, 5)))
-    np.testing.assert_allclose((found.mean - mean) / spread, 0, atol=0.25)
-    np.testing.assert_allclose(found.spread, spread, rtol=0.3)
+    mean, std = np.array([0, 5e-7, -3e9, 2020, 1.7e9]), np.array([1, 1e-7, 1e9, 3, 1e6])
+    found = measured(mean + std * np.random.default_rng(0).standard_normal((3000, 5)))
+    np.testing.assert_allclose((found.mean - mean) / std, 0, atol=0.25)
+    np.testing.assert_allclose(found.std, std, rtol=0.3)
 
 
 def test_a_wild_value_and_missing_values_do_not_set_the_scale():
     x = np.random.default_rng(0).standard_normal((3000, 2))
     x[0, 0], x[::2, 1] = 1e12, np.nan
     found = measured(x)
-    np.testing.assert_allclose(found.spread, 1, rtol=0.3)
+    np.testing.assert_allclose(found.std, 1, rtol=0.3)
     np.testing.assert_allclose(found.present, [1, 0.5], atol=0.05)
 
 
 @pytest.mark.parametrize(
-    ("mean", "spread", "scaling"),
+    ("mean", "std", "scaling"),
     [
         (1, np.ones(10), "standard"),
         (1, np.geomspace(1e-3, 1e3, 100), "standard"),
@@ -46,8 +46,8 @@ def test_a_wild_value_and_missing_values_do_not_set_the_scale():
         (0, np.ones(256), "center"),
     ],
 )
-def test_scaling_follows_from_the_moments(mean, spread, scaling):
-    assert likely_scaling(moments(mean, spread)) == scaling
+def test_scaling_follows_from_the_moments(mean, std, scaling):
+    assert likely_scaling(moments(mean, std)) == scaling
 
 
 @pytest.mark.parametrize("scaling", ["none", "center", "standard"])

@@ -10,8 +10,8 @@ from benchmarks.daemons import Federation
 from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.polling import ask_all
-from dksvd.engine.job import make_job
 from dksvd.files.frames import as_table
+from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 
 COLUMNS = ["name", "patient", "code", "ward", "age", "outcome"]

@@ -10,7 +10,7 @@ from scipy import stats
 
 from benchmarks.daemons import Federation, ProcessFederation
 from coordinator.journal import Journal
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from site_server.links import Links
 from site_server.run_store import RunStore
 from tests.samples import QUICK, blobs, site_tables

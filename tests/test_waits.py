@@ -16,8 +16,8 @@ from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.preflight import check
 from dksvd.base.errors import DksvdError
-from dksvd.engine.job import make_job
 from dksvd.engine.trainer import Trainer
+from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from dksvd.wire.channels import dial
 from dksvd.wire.v1 import site_pb2 as pb
@@ -71,7 +71,7 @@ def test_train_check_and_status_name_a_site_that_is_stuck_on_a_file(four, name, 
 
 
 @pytest.mark.parametrize(
-    "name", ["enlistment", "5.checkpoint", "model.dksvd"], ids=["Start", "Advance", "Finish"]
+    "name", ["begin_runment", "5.checkpoint", "model.dksvd"], ids=["Start", "Advance", "Finish"]
 )
 def test_a_disk_that_hangs_later_is_named_and_the_run_resumes(four, monkeypatch, name):
     write, healed = Path.write_bytes, threading.Event()
@@ -191,7 +191,7 @@ def test_a_run_goes_on_without_a_site_that_is_lost_at_once(four, when):
 
 
 def test_sites_share_their_columns_when_the_first_leaves_during_the_start(tmp_path, monkeypatch):
-    frames, enlist = [clinic(seed) for seed in range(4)], Host.enlist
+    frames, begin_run = [clinic(seed) for seed in range(4)], Host.begin_run
     frames[0] = frames[0][["Dose", "Smoker", "Age", "Outcome"]]
     with Federation(tmp_path, sites_of(frames), **OPEN) as federation:
 
@@ -200,9 +200,9 @@ def test_sites_share_their_columns_when_the_first_leaves_during_the_start(tmp_pa
                 wait_until(lambda: RunStore.open(tmp_path / "s2"))
                 federation.stop("s0")
                 raise LinkFailure("the link to s0 broke")
-            return enlist(host, *arguments)
+            return begin_run(host, *arguments)
 
-        monkeypatch.setattr(Host, "enlist", fail_once_at_s1)
+        monkeypatch.setattr(Host, "begin_run", fail_once_at_s1)
         outcome = federation.train(**QUICK, label="Outcome", allow_dropouts=True, wait=1)
     assert outcome.run.dropped == {"s0": 0}
     assert len({RunStore.open(tmp_path / f"s{n}").manifest.columns for n in (1, 2, 3)}) == 1

@@ -1,6 +1,6 @@
 """Differential privacy of Gaussian sums.
 
-Sums with noise σᵢ and bounds Δᵢ, even chosen adaptively, are together exactly as private as one
+Sums with noise σᵢ and sensitivities Δᵢ, even chosen adaptively, are together as private as one
 with σ/Δ = (Σ Δᵢ²/σᵢ²)^-½. So the accountant is asked once, for the whole run, and a sum with the
 share s of the budget takes that multiplier over √s. These sums get half of δ. The other half
 is the chance that a name which only one row holds is selected.

@@ -11,16 +11,15 @@ from statistics import NormalDist
 import numpy as np
 
 from dksvd.aggregation import fixed_point
-from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Selected, Selection, Sum
 from dksvd.aggregation.masks import Masks
 from dksvd.aggregation.mixing import Exchanges, gossip_sum, tree_sum
 from dksvd.aggregation.plan import MASK_SIZE, MixingPlan
+from dksvd.aggregation.safeguards import Safeguards
 from dksvd.aggregation.streams import content_key, secret_normals
 from dksvd.base.errors import Refusal
-from dksvd.engine.job import Job
 
-_LONG = 16_384  # values; a shorter vector costs its round trips, not its bytes
+_MIN_LONG = 16_384  # values; a shorter vector costs its round trips, not its bytes
 _MASKS_DIFFER = (
     "the masks did not cancel: two sites disagree on a roster key or on the job; "
     "run `dksvd check` and give every site the same roster"
@@ -33,46 +32,48 @@ class Aggregator:
 
     site: str
     plan: MixingPlan
-    job: Job
+    safeguards: Safeguards
     secret: bytes = field(repr=False)  # this site's own, for this run: the source of its noise
     masks: Masks | None = None
     # Called with the sum's place and a digest of its content before anything is sent. May refuse.
     before_release: Callable[[str, bytes], None] = lambda place, content: None
-    # For `dksvd audit`: told the sum's kind, this site's share with its noise, and the sum.
-    after_sum: Callable[[Kind, np.ndarray, np.ndarray], None] = lambda kind, share, total: None
+    # For `dksvd audit`: told the contribution, this site's share with its noise, and the sum.
+    after_sum: Callable[[Contribution, np.ndarray, np.ndarray], None] = lambda *seen: None
     rounds: int = 0
 
     def __post_init__(self) -> None:
         self._tree_rounds = 2 * self.plan.depth()
         self._outgrown: set[float] = set()  # the grids of totals that 16 bits could not hold
 
-    def add(self, release: Contribution, place: str, budget: float) -> Exchanges[Sum]:
+    def add(self, contribution: Contribution, place: str, budget: float) -> Exchanges[Sum]:
         """place names the sum within the run; budget is its share of the run's privacy budget."""
-        sites, values, key = len(self.plan.sites), release.values.ravel(), b""
+        sites, values, key = len(self.plan.sites), contribution.values.ravel(), b""
         # Enough that the full amount is left after the colluders take out their own shares.
-        honest = max(1, sites - self.job.colluders)
-        noise = self._noise(release.sensitivity, release.min_noise, budget) / math.sqrt(honest)
+        honest = max(1, sites - self.safeguards.colluders)
+        noise = self.safeguards.noise(
+            contribution.sensitivity, contribution.min_noise, budget
+        ) / math.sqrt(honest)
         if noise:
             key = content_key(self.secret, f"{place} {noise!r}", values)
             values = values + self._normals(key, len(values)) * noise
         self.before_release(place, key)
-        if release.sensitivity:
-            total = yield from self._add_reals(release, values, noise)
+        if contribution.sensitivity:
+            total = yield from self._add_reals(contribution, values, noise)
         else:
-            total = yield from self._add_words(release.kind, values)
-        total = total.reshape(release.values.shape)
-        self.after_sum(release.kind, values.reshape(total.shape), total)
+            total = yield from self._add_words(contribution.kind, values)
+        total = total.reshape(contribution.values.shape)
+        self.after_sum(contribution, values.reshape(total.shape), total)
         return Sum(total, noise * math.sqrt(sites))
 
     def select(self, selection: Selection, place: str, budget: float) -> Selected:
         """Gaussian thresholding. No other site adds noise here, so this one adds all of it."""
-        noise = self._noise(math.sqrt(selection.keys_per_row), 1.0, budget)
+        noise = self.safeguards.noise(math.sqrt(selection.keys_per_row), 1.0, budget)
         if not noise:
             return Selected({}, 0.0)
         threshold = MIN_SUPPORT + 0.5
-        if self.job.epsilon:
+        if self.safeguards.epsilon:
             # Half of δ is the chance that any key which only one row holds gets through.
-            chance = self.job.delta / 2 / selection.keys_per_row
+            chance = self.safeguards.delta / 2 / selection.keys_per_row
             threshold = max(threshold, 1 - noise * NormalDist().inv_cdf(chance))
         keys = sorted(selection.counts)
         counts = np.array([selection.counts[key] for key in keys], float)
@@ -80,39 +81,33 @@ class Aggregator:
         noisy = zip(keys, (counts + self._normals(seed, len(keys)) * noise).tolist(), strict=True)
         return Selected({key: count for key, count in noisy if count >= threshold}, threshold)
 
-    def _noise(self, bound: float, blur: float, budget: float) -> float:
-        if not self.job.protected or not bound:
-            return 0.0
-        if not self.job.epsilon:
-            return float(blur)
-        multiplier = noise_multiplier(self.job.epsilon, self.job.delta)
-        return float(max(blur, bound * multiplier / math.sqrt(budget)))
-
     def _normals(self, key: bytes, count: int) -> np.ndarray:
         """Float32 is faster, but its tails end at 6.8 deviations, which a proof cannot ignore."""
-        return secret_normals(key, count, np.float64 if self.job.epsilon else np.float32)
+        return secret_normals(key, count, np.float64 if self.safeguards.epsilon else np.float32)
 
     def _add_reals(
-        self, release: Contribution, values: np.ndarray, noise: float
+        self, contribution: Contribution, values: np.ndarray, noise: float
     ) -> Exchanges[np.ndarray]:
-        limit = release.sensitivity * release.rows + 10 * noise
+        limit = contribution.sensitivity * contribution.max_rows + 10 * noise
         # Written so that NaN fails too.
         if not (values.max(initial=0) <= limit and values.min(initial=0) >= -limit):
-            raise Refusal(f"a {release.kind.name} contribution is outside its agreed range")
+            raise Refusal(f"a {contribution.kind.name} contribution is outside its agreed range")
         # The grid is a power of two, which keeps counts whole. It is about half the noise, since
         # the low bits of a noisy float can give away the value that the noise was added to.
         total_bits = math.ceil(math.log2(limit * len(self.plan.sites))) + 1
         grid = 2.0 ** max(total_bits - 63, math.floor(math.log2(noise / 2)) if noise else -1000)
         integers = np.rint(values * (1 / grid) if noise else values.astype(float) / grid)
-        if release.kind is Kind.ATOMS and self.plan.gossip:
-            return (yield from self._gossip(release, integers * grid))
+        if contribution.iterative and self.plan.gossip:
+            return (yield from self._gossip(contribution, integers * grid))
 
         narrow = 2.0**total_bits <= grid * 2**31
         total: np.ndarray = np.empty(len(values), np.float32 if narrow else np.float64)
         # A long sum first tries 16 bits a value, which usually hold all that the noise leaves.
-        short = release.kind is Kind.ATOMS and noise and len(values) > _LONG
+        short = contribution.iterative and noise and len(values) > _MIN_LONG
         for lanes in [4] * bool(short and grid not in self._outgrown) + [2 if narrow else 1]:
-            words = yield from self._add_masked(release.kind, fixed_point.pack(integers, lanes))
+            words = yield from self._add_masked(
+                contribution.kind, fixed_point.pack(integers, lanes)
+            )
             if fixed_point.unpack(words, lanes, total):
                 total *= grid
                 return total
@@ -132,13 +127,13 @@ class Aggregator:
         self.rounds += self._tree_rounds
         return (yield from tree_sum(self.plan, self.site, kind, words))
 
-    def _gossip(self, release: Contribution, values: np.ndarray) -> Exchanges[np.ndarray]:
+    def _gossip(self, contribution: Contribution, values: np.ndarray) -> Exchanges[np.ndarray]:
         reals = np.zeros(len(values) + 1)
         reals[:-1] = values
         if self.masks:
-            self.masks.cover_reals(reals, MASK_SIZE * release.sensitivity)
-        total = yield from gossip_sum(self.plan, self.site, release.kind, reals)
+            self.masks.cover_reals(reals, MASK_SIZE * contribution.sensitivity)
+        total = yield from gossip_sum(self.plan, self.site, contribution.kind, reals)
         self.rounds += len(self.plan.gossip)
-        if not abs(total[-1]) <= release.sensitivity:
+        if not abs(total[-1]) <= contribution.sensitivity:
             raise Refusal(_MASKS_DIFFER)
         return total[:-1]

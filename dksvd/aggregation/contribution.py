@@ -1,7 +1,7 @@
 """Everything that a method can send out of a site is a Contribution, of one of these kinds.
 
-A step yields a Contribution and gets back its Sum over all sites. It has no other way out. Between the
-two, dksvd.aggregation.aggregator adds the noise and the masks.
+A step yields a Contribution and gets back its Sum over all sites. It has no other way out. Between
+the two, the aggregator adds the noise and the masks.
 """
 
 from collections.abc import Mapping
@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from dksvd.aggregation.layout import Layout
 from dksvd.base.limits import MAX_ROWS
 
 MIN_SUPPORT = 5
-"""Support: no name, class mean or atom is summed unless this many rows in all stand behind it."""
+"""No name, class mean or atom is summed unless this many rows in all stand behind it."""
 
 
 class Kind(IntEnum):
-    """Mirrors the list in site.proto, which says what each holds."""
+    """Mirrors the list in site.proto, which says what each holds. It is only a label."""
 
     NAME_COUNTS = 1
     NAMES = 2
@@ -36,23 +37,26 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Contribution:
-    """One site's contribution to one sum.
-
-    With a bound of zero, the values must follow from noisy answers alone. They are then added
-    as they are, modulo 2⁶⁴.
-    """
+    """One site's part of one sum."""
 
     kind: Kind
     values: np.ndarray
-    bound: float  # the most that adding or removing one row moves values, in Euclidean length
-    blur: float  # default protection: the standard deviation of the noise on each summed value
-    share: float = 1.0  # --epsilon: the part of its step's privacy budget that this sum spends
-    rows: float = MAX_ROWS  # no site has more rows in this sum; few rows allow 32-bit words
+    # The L2 sensitivity: the most that adding or removing one row moves the values. If it is zero,
+    # the values must follow from noisy answers alone, and they are added as they are, modulo 2⁶⁴.
+    sensitivity: float
+    min_noise: float  # the standard deviation of the noise in each value; --epsilon may raise it
+    share: float = 1.0  # under --epsilon, the part of its step's privacy budget that it spends
+    max_rows: float = MAX_ROWS  # no site has more rows in this sum; few rows allow shorter words
+    # A small update that is repeated at each step. Gossip may carry it, after which the sites'
+    # sums differ slightly, so no shape or decision may rest on it. It first tries 16-bit words.
+    iterative: bool = False
+    preliminary: bool = False  # it only prepares the step's main sum, in the same phase
+    layouts: tuple[Layout, ...] = ()  # none if the values are not sums of rows, such as counts
 
 
 @dataclass(frozen=True)
 class Sum:
-    values: np.ndarray  # float32 or float64, shaped like the release
+    values: np.ndarray  # shaped like the contribution
     noise: float  # the standard deviation of the noise in each value
 
 
@@ -74,11 +78,14 @@ class Selected:
     threshold: float
 
 
-def clip_factors(lengths: np.ndarray, bound: float) -> np.ndarray:
-    """What to multiply each row's contribution by, so that none is longer than bound."""
-    return bound / np.maximum(lengths, bound)
+def clip_factors(lengths: np.ndarray, limit: float) -> np.ndarray:
+    """What to multiply each row's contribution by, so that none is longer than the limit."""
+    return limit / np.maximum(lengths, limit)
 
 
-def whole_run(passes: float, gain: float = 8.0) -> float:
-    """Noise grows by this factor in long runs, so that averaging a run cuts it by gain at most."""
-    return max(1.0, passes**0.5 / gain)
+def repetition_factor(passes: float, max_gain: float = 8.0) -> float:
+    """How much the noise must grow in a stage that sums each row so many times.
+
+    Averaging all the sums of the stage then cuts the noise by max_gain at most.
+    """
+    return max(1.0, passes**0.5 / max_gain)

@@ -7,7 +7,7 @@ from pydantic import model_validator
 from dksvd.base.records import Record
 
 MASK_SIZE = 2.0**16
-"""A gossip mask, as a multiple of one row's bound. Float64 keeps 37 more bits for the sum."""
+"""A gossip mask, as a multiple of the sensitivity. Float64 keeps 37 more bits for the sum."""
 
 
 class Round(Record):

@@ -4,7 +4,7 @@ A canary is a row with a wrong label. Half of the canaries are trained on. A mod
 generalises finds the wrong labels of both halves equally unlikely.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +17,10 @@ from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, Texts
 from dksvd.engine.job import Job
 from dksvd.engine.offers import label_column
+from dksvd.engine.progress import OnProgress
+from dksvd.methods import Method
 from dksvd.pipeline.model import Model
-
-Train = Callable[[Mapping[str, SiteTables], Job], Model]
+from dksvd.simulation.federation import LocalFederation
 
 _MAX_CANARIES = 200  # the AUC then has a standard error of 0.04
 _MIN_CANARIES = 10  # with fewer, the interval spans nearly everything
@@ -34,9 +35,12 @@ class Canaries(Record):
 
 
 def canary_test(
-    sites: Mapping[str, SiteTables], job: Job, labels: np.ndarray, train: Train
+    sites: Mapping[str, SiteTables],
+    job: Method,
+    labels: np.ndarray,
+    on_progress: OnProgress | None = None,
 ) -> Canaries | None:
-    """Train with canaries planted. None if there are too few rows or classes for them.
+    """Train again, with canaries planted. None if there are too few rows or classes for them.
 
     labels has the class of each row of all sites in turn, or a negative number for none.
     """
@@ -61,7 +65,7 @@ def canary_test(
         start += len(table)
 
     # A canary among the test rows would count as trained on, and flatter the result.
-    model = train(planted, job.replace(test_share=0.0))
+    model = LocalFederation(planted, job.replace(test_share=0.0)).run(on_progress)
     losses = np.concatenate([_losses(model, table) for table, _ in canaries if len(table)])
     trained = np.concatenate([half for _, half in canaries])
     result = threshold_test("cross-entropy", losses[trained], losses[~trained])

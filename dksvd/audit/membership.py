@@ -1,12 +1,13 @@
 """The loss-threshold membership test: does a low loss give away that a row was trained on?"""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 from scipy.special import logsumexp
 
 from dksvd.base.records import Record
-from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.models.predictor import Ensemble
 
 _BLOCK = 8192
 
@@ -17,30 +18,28 @@ class Membership(Record):
     interval: tuple[float, float]  # 95%, DeLong's
 
 
-def losses(
-    classifier: DictionaryClassifier, rows: np.ndarray, labels: np.ndarray
-) -> dict[str, np.ndarray]:
-    """The residual under a row's own class's atoms, and its log odds against that class."""
-    residuals, odds = np.empty((2, len(rows)))
-    for start in range(0, len(rows), _BLOCK):
-        part = slice(start, start + _BLOCK)
-        own = np.arange(len(rows[part])), labels[part]
-        energies = classifier.dictionary.squared_residuals(rows[part], classifier.sparsity)
-        residuals[part] = energies[own] if energies.shape[1] > 1 else energies[:, 0]
-        # Ordered as the cross-entropy is, but sure rows do not all round to zero.
-        logits = classifier.logits(rows[part])
-        logits -= logits[own][:, None]
-        logits[own] = -np.inf
-        odds[part] = logsumexp(logits, axis=1)
-    classified = {"cross-entropy": odds} if len(classifier.sizes) > 1 else {}
-    return classified | {"residual": residuals}
+def losses(ensemble: Ensemble, features: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Each row's log odds against its own class, and the predictors' own losses."""
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    for start in range(0, len(features), _BLOCK):
+        block, truth = features[start : start + _BLOCK], labels[start : start + _BLOCK]
+        if len(ensemble.bias) > 1:
+            # They are ordered as the cross-entropy is, but sure rows do not all round to zero.
+            logits, own = ensemble.logits(block), (np.arange(len(block)), truth)
+            logits -= logits[own][:, None]
+            logits[own] = -np.inf
+            found["cross-entropy"].append(logsumexp(logits, axis=1))
+        for member in ensemble.members:
+            for name, loss in member.own_losses(member.extractor.apply(block), truth).items():
+                found[name].append(loss)
+    return {name: np.concatenate(parts) for name, parts in found.items()}
 
 
 def threshold_test(loss: str, members: np.ndarray, others: np.ndarray) -> Membership:
     wins, defeats = 1 - _share_below(members, others), _share_below(others, members)
     auc = float(wins.mean())
-    reach = 1.96 * math.sqrt(wins.var(ddof=1) / len(wins) + defeats.var(ddof=1) / len(defeats))
-    return Membership(loss=loss, auc=auc, interval=(max(0, auc - reach), min(1, auc + reach)))
+    margin = 1.96 * math.sqrt(wins.var(ddof=1) / len(wins) + defeats.var(ddof=1) / len(defeats))
+    return Membership(loss=loss, auc=auc, interval=(max(0, auc - margin), min(1, auc + margin)))
 
 
 def _share_below(values: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -57,8 +57,8 @@ def luck_bar(held_out: np.ndarray, training: int, false_alarms: float) -> float:
     tail = min(_TAIL, len(held_out) - 1)
     *lesser, edge = np.sort(held_out)[: tail + 1]
     expected = training * (tail + 1) / (len(held_out) + 1)
-    reach = np.log(edge / np.array(lesser)).sum() * ((expected / false_alarms) ** (1 / tail) - 1)
-    return float(edge * np.exp(-reach))
+    decay = np.log(edge / np.array(lesser)).sum() * ((expected / false_alarms) ** (1 / tail) - 1)
+    return float(edge * np.exp(-decay))
 
 
 def judge(best: Mapping[tuple[str, str], Best], held: np.ndarray) -> Verdict:

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from dksvd.aggregation import fixed_point
-from dksvd.aggregation.contribution import Kind
+from dksvd.aggregation.contribution import Contribution
+from dksvd.aggregation.layout import Layout
 from dksvd.aggregation.mixing import Exchange
 from dksvd.simulation.federation import LocalFederation
 
@@ -17,32 +18,33 @@ SUMS = "sums less own share"
 DIFFERENCES = "differences of sums"
 AVERAGES = "averages of sums"
 AXES = "axes of averages"
-ATOMS = "atoms during the run"
-MODEL = "the model's atoms"
-VIEWS = (MESSAGES, SUMS, DIFFERENCES, AVERAGES, AXES, ATOMS, MODEL)
+PARAMETERS = "parameters during the run"
+MODEL = "the model's prototypes"
+VIEWS = (MESSAGES, SUMS, DIFFERENCES, AVERAGES, AXES, PARAMETERS, MODEL)
 
 _MAX_AT_ONCE = 10  # messages and viewers of one sum; in a larger federation they take turns
 _FOLLOWED = 4  # viewers whose sums are also followed from step to step
-_FADING = 0.8  # the weight that a short average leaves to the steps before
+_DECAY = 0.8  # the weight that a short average leaves to the steps before
 
 
 @dataclass(frozen=True)
-class Sight:
+class View:
     """One sum, or something made from sums, as one viewer has it."""
 
-    view: str
+    name: str
     vectors: np.ndarray
-    viewer: tuple[int, ...] = ()  # the sites whose own rows it would be no feat to find in it
+    viewer: tuple[int, ...] = ()  # the sites that see it; finding their own rows is no leak
 
 
 @dataclass(frozen=True)
-class Seen:
-    kind: Kind
-    total: np.ndarray
-    sights: list[Sight]
+class SeenSum:
+    layouts: tuple[Layout, ...]
+    views: list[View]
 
-    def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> list[Sight]:
-        return [replace(sight, vectors=change(sight.vectors)) for sight in self.sights]
+    def lines(self, layout: Layout) -> list[View]:
+        """The views of this sum as lines that can be compared with rows."""
+        read, width = layout.lines or np.atleast_2d, layout.extractor.width
+        return [replace(view, vectors=read(view.vectors)[:, :width]) for view in self.views]
 
 
 class Recorder:
@@ -54,7 +56,7 @@ class Recorder:
     no other mask remains, the sum less the viewer's share.
     """
 
-    def __init__(self, on_sum: Callable[[Seen], None]) -> None:
+    def __init__(self, on_sum: Callable[[SeenSum], None]) -> None:
         self._on_sum, self._count = on_sum, 0
         self._sent: dict[str, np.ndarray] = {}
         self._done: list[deque[tuple[np.ndarray, np.ndarray | None]]] = []
@@ -76,20 +78,27 @@ class Recorder:
         self._sent.setdefault(sender, exchange.vector)
 
     def _summed(
-        self, site: str, sums: deque, kind: Kind, share: np.ndarray, total: np.ndarray
+        self,
+        site: str,
+        sums: deque,
+        contribution: Contribution,
+        share: np.ndarray,
+        total: np.ndarray,
     ) -> None:
         sums.append((share, self._sent.pop(site, None)))
         if not all(self._done):
             return
         shares, sent = zip(*(sums.popleft() for sums in self._done), strict=True)
-        self._count += kind is Kind.ATOMS
-        sights = [
-            Sight(SUMS, np.subtract(total, sum(shares[at] for at in viewer), dtype="f"), viewer)
+        if not contribution.layouts or not total.size:
+            return
+        self._count += contribution.iterative
+        views = [
+            View(SUMS, np.subtract(total, sum(shares[at] for at in viewer), dtype="f"), viewer)
             for viewer in self._in_turn(self._viewers)
         ]
         for words in self._in_turn([words for words in sent if words is not None]):
-            sights.append(Sight(MESSAGES, _as_numbers(words, total.size).reshape(total.shape)))
-        self._on_sum(Seen(kind, total, sights))
+            views.append(View(MESSAGES, _as_numbers(words, total.size).reshape(total.shape)))
+        self._on_sum(SeenSum(contribution.layouts, views))
 
     def _in_turn(self, items: Sequence) -> list:
         rest, room = [*items[_FOLLOWED:]], _MAX_AT_ONCE - _FOLLOWED
@@ -112,15 +121,15 @@ class History:
     def __init__(self, lines: int, width: int) -> None:
         self._kept = np.zeros((_FOLLOWED, 3, lines, width), np.float32)
 
-    def follow(self, lines: np.ndarray, sights: list[Sight]) -> list[Sight]:
+    def follow(self, lines: np.ndarray, views: list[View]) -> list[View]:
         made = []
-        sums = [sight for sight in sights if sight.view == SUMS]
-        for sight, (last, recent, whole) in zip(sums, self._kept, strict=False):
-            now, before = sight.vectors, last[lines]
+        sums = [view for view in views if view.name == SUMS]
+        for view, (last, recent, whole) in zip(sums, self._kept, strict=False):
+            now, before = view.vectors, last[lines]
             last[lines] = now
-            recent[lines] = lately = _FADING * recent[lines] + now
+            recent[lines] = lately = _DECAY * recent[lines] + now
             whole[lines] = always = whole[lines] + now
             difference = (now - before) * before.any(axis=1, keepdims=True)
-            made += [Sight(DIFFERENCES, difference, sight.viewer)]
-            made += [Sight(AVERAGES, average, sight.viewer) for average in (lately, always)]
+            made += [View(DIFFERENCES, difference, view.viewer)]
+            made += [View(AVERAGES, average, view.viewer) for average in (lately, always)]
         return made

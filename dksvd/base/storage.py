@@ -2,14 +2,14 @@
 
 import errno
 import fcntl
-import hashlib
+import json
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import safetensors.numpy
@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
 from dksvd.base.errors import DksvdError
-from dksvd.base.records import Record, explain
+from dksvd.base.records import Arrays, Record, checksum, explain, flatten
 
 _PART_FILES = ".*." + 8 * "[0-9a-f]" + ".part"
 _accesses: dict[object, tuple[Path, float]] = {}  # those under way, and when each began
@@ -111,24 +111,14 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> Non
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def digest(record: Record) -> str:
-    """SHA-256 of a record's fields and arrays."""
-    arrays: dict[str, np.ndarray] = {}
-    return _checksum(record.model_dump_json(context=arrays), arrays)
-
-
-def _checksum(fields: str, arrays: dict[str, np.ndarray]) -> str:
-    total = hashlib.sha256(fields.encode())
-    for name, array in sorted(arrays.items()):
-        total.update(f"{name}{array.dtype}{array.shape}".encode())
-        total.update(array.data)
-    return total.hexdigest()
-
-
 class _Header(BaseModel):
     format: str
     version: int
     sha256: str
+
+
+Migration = Callable[[dict[str, Any], Arrays], dict[str, Any]]
+"""From the fields of one version to those of the next. It may add arrays."""
 
 
 class Stored(Record):
@@ -136,11 +126,11 @@ class Stored(Record):
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int]
+    MIGRATIONS: ClassVar[dict[int, Migration]] = {}  # by the version that each starts from
 
     def to_bytes(self) -> bytes:
-        arrays: dict[str, np.ndarray] = {}
-        fields = self.model_dump_json(context=arrays)
-        header = _Header(format=self.FORMAT, version=self.VERSION, sha256=_checksum(fields, arrays))
+        fields, arrays = flatten(self)
+        header = _Header(format=self.FORMAT, version=self.VERSION, sha256=checksum(fields, arrays))
         texts = {"header": header.model_dump_json(), "fields": fields}
         arrays |= {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items()}
         return safetensors.numpy.save(arrays)
@@ -155,17 +145,22 @@ class Stored(Record):
             raise DksvdError(f"{source} is not a {cls.FORMAT} file, or is cut short") from None
         if header.format != cls.FORMAT:
             raise DksvdError(f"{source} is a {header.format} file, not a {cls.FORMAT} file")
-        if header.version != cls.VERSION:
+        if header.version not in (cls.VERSION, *cls.MIGRATIONS):
+            fix = "upgrade cloud-dksvd" if header.version > cls.VERSION else "use its own release"
             raise DksvdError(
                 f"{source} has format version {header.version} and this release reads version "
-                f"{cls.VERSION}: upgrade cloud-dksvd"
+                f"{cls.VERSION}: {fix}"
             )
-        if header.sha256 != _checksum(fields, arrays):
+        if header.sha256 != checksum(fields, arrays):
             raise DksvdError(f"{source} is damaged: its checksum does not match")
         try:
-            return cls.model_validate_json(fields, context=arrays)
-        except ValidationError as error:
-            raise DksvdError(f"{source} is damaged: {explain(error)}") from None
+            migrated = json.loads(fields)
+            for version in range(header.version, cls.VERSION):
+                migrated = cls.MIGRATIONS[version](migrated, arrays)
+            return cls.model_validate(migrated, context=arrays)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else "a part is missing"
+            raise DksvdError(f"{source} is damaged: {cause}") from None
 
     def save(self, path: str | Path) -> None:
         write_atomically(Path(path), self.to_bytes())

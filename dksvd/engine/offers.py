@@ -46,7 +46,7 @@ def label_column(schema: Schema, job: Job) -> str | None:
     own = schema.own_label
     if job.label is not None:
         return own if own and not schema.find(job.label) else schema.need(job.label, "--label")
-    if own is None and job.method != "ksvd":
+    if own is None and job.NEEDS_LABELS:
         if schema.label_slot:
             raise Refusal("the data has no labels y; only --method ksvd learns without them")
         raise Refusal("name the class column with --label, by its name or position (-1 is last)")

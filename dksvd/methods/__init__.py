@@ -1,11 +1,6 @@
-"""The learning methods. A method is a module with `stages(job, state)` and a `Memory` record."""
+"""The learning methods. Importing a method's module is what makes it known."""
 
-from importlib import import_module
-from types import ModuleType
+from dksvd.methods.dictionary import dksvd, ksvd, refined  # noqa: F401
+from dksvd.methods.method import METHODS, AnyMethod, Demand, Method, job_fields, make_job
 
-METHODS = ("refined", "dksvd", "ksvd")
-
-
-def load_method(name: str) -> ModuleType:
-    """Imported on use, so that reading a job's settings does not load the compiler."""
-    return import_module(f"{__name__}.{name}")
+__all__ = ["METHODS", "AnyMethod", "Demand", "Method", "job_fields", "make_job"]

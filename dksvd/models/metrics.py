@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from dksvd.base.records import Record
+from dksvd.base.records import Tagged
 
 
-class Evaluation(Record):
+class Evaluation(Tagged):
     rows: int
     error: float
     accuracy: float
@@ -26,7 +26,7 @@ class Tally:
     The first two follow from the confusion matrix, but adding its cells would add their noise.
     """
 
-    BOUND = 2.0
+    SENSITIVITY = 2.0
 
     def __init__(self, classes: tuple[str, ...], bins: int) -> None:
         self.classes, count = classes, len(classes)
@@ -65,7 +65,7 @@ class Tally:
         }
         known = [value for value in recall.values() if value is not None]
         # With many classes most cells are empty, and their noise would swamp the real errors.
-        least = noise * max(0, math.log(len(self.classes) / 2))
+        floor = noise * max(0, math.log(len(self.classes) / 2))
         hidden = not known or (noise and len(known) < len(recall))
         auroc = _auroc(ranks, noise) if ranks.size and len(known) == 2 else (None, None)
         return Evaluation(
@@ -77,7 +77,7 @@ class Tally:
             recall={name: value and min(1, max(0, value)) for name, value in recall.items()},
             auroc=auroc[0],
             auroc_interval=auroc[1],
-            confusion=np.where(confusion > least, np.rint(confusion), 0).astype(int).tolist(),
+            confusion=np.where(confusion > floor, np.rint(confusion), 0).astype(int).tolist(),
             noise=noise,
         )
 
@@ -86,8 +86,8 @@ def _interval(accuracy: float, rows: float, noise: float, z: float = 1.96) -> tu
     shrink = 1 + z**2 / rows
     middle = (accuracy + z**2 / (2 * rows)) / shrink
     variance = accuracy * (1 - accuracy) / rows + (z**2 / 4 + noise**2) / rows**2
-    reach = z * math.sqrt(variance) / shrink
-    return max(0.0, middle - reach), min(1.0, middle + reach)
+    margin = z * math.sqrt(variance) / shrink
+    return max(0.0, middle - margin), min(1.0, middle + margin)
 
 
 def _auroc(ranks: np.ndarray, noise: float) -> tuple[float, tuple[float, float]]:
@@ -95,6 +95,7 @@ def _auroc(ranks: np.ndarray, noise: float) -> tuple[float, tuple[float, float]]
     rows = np.maximum(ranks.sum(axis=1, keepdims=True), 1)
     below = (ranks.cumsum(axis=1) - ranks / 2) / rows
     area = float(np.clip(ranks[1] @ below[0] / rows[1, 0], 0, 1))
-    sway = (np.stack([1 - below[1], below[0]]) - area) / rows  # of the area, by one more row there
-    reach = 1.96 * math.sqrt((sway**2 * (np.maximum(ranks, 0) + noise**2)).sum())
-    return area, (max(0.0, area - reach), min(1.0, area + reach))
+    # How much one more row in each bin would move the area.
+    influence = (np.stack([1 - below[1], below[0]]) - area) / rows
+    margin = 1.96 * math.sqrt((influence**2 * (np.maximum(ranks, 0) + noise**2)).sum())
+    return area, (max(0.0, area - margin), min(1.0, area + margin))

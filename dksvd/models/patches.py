@@ -13,8 +13,9 @@ import numpy as np
 from pydantic import PositiveInt, model_validator
 
 from dksvd.base.limits import MAX_FEATURES
-from dksvd.base.records import Array, Record
+from dksvd.base.records import Array
 from dksvd.models.patch_kernel import respond_and_pool
+from dksvd.models.predictor import FeatureExtractor
 from dksvd.sparse.dictionary import unit_rows
 from dksvd.sparse.lanes import LANES
 
@@ -24,7 +25,7 @@ MAX_CHANNELS = 16
 _MAX_ATOMS = 64
 _MAX_CELLS = 6  # along each side
 _TONE_WEIGHT = 0.3  # the usual length of the tone, where the texture's is one
-_TONE_REACH = 3.0  # standard deviations
+_TONE_LIMIT = 3.0  # standard deviations
 _HUGE = 1e30  # larger values would overflow, so they count as missing
 _CACHED_VALUES = 2**18
 
@@ -140,7 +141,7 @@ class Describer:
         levels = (planes.low - self.center)[:, :, None] + planes.span[:, :, None] * cells
         parts = (levels * self.gain[:, None]).reshape(len(cells), -1), planes.contrast() * self.gain
         return [
-            part.clip(-_TONE_REACH, _TONE_REACH) * (_TONE_WEIGHT / math.sqrt(part.shape[1]))
+            part.clip(-_TONE_LIMIT, _TONE_LIMIT) * (_TONE_WEIGHT / math.sqrt(part.shape[1]))
             for part in parts
         ]
 
@@ -149,13 +150,17 @@ def _description_width(shape: ImageShape, atoms: int) -> int:
     return _cells(shape[0]) * _cells(shape[1]) * (2 * atoms + shape[2]) + shape[2]
 
 
-class PatchFeatures(Record):
+class PatchFeatures(FeatureExtractor):
     shape: ImageShape
     atoms: Array  # (atoms, channels·SIDE·SIDE), of mean zero in each channel
     center: Array  # (channels,): the federation's mean pixel
     gain: Array  # (channels,): one over the pixels' standard deviation
     mean: Array  # of the descriptions
     axes: Array  # (description, features)
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def width(self) -> int:
@@ -165,11 +170,30 @@ class PatchFeatures(Record):
     def _describer(self) -> Describer:
         return Describer(self.shape, self.atoms, self.center, self.gain)
 
-    def apply(self, images: np.ndarray) -> np.ndarray:
-        """(rows, height·width·channels) to (rows, features), on the calling thread alone."""
-        described = self._describer(images)
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        described = self._describer(rows)
         described -= self.mean
         return described @ self.axes
+
+    @property
+    def filters(self) -> np.ndarray:
+        return self.atoms.reshape(-1, self.shape[2], SIDE, SIDE).transpose(0, 2, 3, 1)
+
+    def invert(self, vectors: np.ndarray) -> np.ndarray:
+        """Undo the PCA, and go back to pixels by a ridge regression on smooth random images."""
+        from scipy.ndimage import gaussian_filter  # only a report needs it, and it loads slowly
+
+        shape, count = self.shape, min(2048, 2**23 // self.inputs)
+        white_noise = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
+        images = gaussian_filter(white_noise, (0, shape[0] / 20, shape[1] / 20, 0))
+        offsets = images / images.std() / np.where(self.gain > 0, self.gain, 1)
+        # Only the part of a description that changes sign with the image tells light from dark.
+        signed = self._describer(self.center + offsets) - self._describer(self.center - offsets)
+        gram = signed.T @ signed
+        penalty = (gram.trace() / len(gram) or 1) * np.eye(len(gram))
+        to_pixels = np.linalg.solve(gram + penalty, signed.T) @ images.reshape(count, -1)
+        pixels = (self.mean + vectors @ np.linalg.pinv(self.axes)) @ to_pixels
+        return pixels - np.median(pixels, axis=1, keepdims=True)
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:

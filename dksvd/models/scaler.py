@@ -1,86 +1,122 @@
-"""From features to the unit rows that dictionaries code."""
+"""From features to rows of length one, which is what bounds one row's effect on a sum."""
 
-from typing import Literal
+import math
+from typing import Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
-from dksvd.base.records import Array, Record
+from dksvd.base.records import Array, Tagged, require_shapes
+from dksvd.models.predictor import FeatureExtractor
 from dksvd.sparse.dictionary import unit_rows
 
 Scaling = Literal["none", "center", "standard"]
 
+_MAX_STANDARD_SCORE = 8.0  # a wilder value would be all that is left of its row
+_MAX_OTHER_SCORE = 1e12  # only so that squares do not overflow
+# A signal, such as an image or a spectrum, has at least so many columns, and none varies more than
+# so many times the upper quartile of the standard deviations.
+_MIN_SIGNAL_COLUMNS, _MAX_SIGNAL_STD_RATIO = 48, 3
+# Where the squared mean is within this range of the variance, rows need no constant column.
+_UNCENTERED_RANGE = 0.25, 2
 
-class Moments(Record):
+
+class Moments(Tagged):
     """The federation's figures for each feature, over the rows that have it."""
 
     mean: Array
-    spread: Array  # standard deviation; zero for a constant column
-    present: Array  # share of rows with a value
+    std: Array  # zero for a constant column
+    present: Array  # the share of rows with a value
     scaling: Scaling | None = None  # set by features that are made for one scaling
 
 
-class Scaler(Record):
-    """clip((features − center)·gain, ±reach), then a constant column, then length one.
+class Scaler(FeatureExtractor):
+    """clip((features − center)·gain, ±limit), then a constant column, then length one.
 
-    The constant lets a subspace stand for a flat that misses the origin, and keeps a row's
+    The constant lets a subspace stand for a plane that misses the origin, and keeps a row's
     distance from the center in its direction.
     """
 
     scaling: Scaling
-    fill: Array
+    fill: Array  # in place of missing values
     center: Array
     gain: Array
-    reach: float
+    limit: float
     constant: float
     metric: Array | None = None  # (features, features), learned: it multiplies the clipped features
 
     @property
-    def width(self) -> int:
-        return len(self.gain) + (self.constant != 0)
+    def inputs(self) -> int:
+        return len(self.gain)
 
-    def apply(self, features: np.ndarray) -> np.ndarray:
-        rows = np.empty((len(features), self.width), np.float32)
-        scaled, kind = rows[:, : len(self.gain)], features.dtype
+    @property
+    def width(self) -> int:
+        return self.inputs + (self.constant != 0)
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        out = np.empty((len(rows), self.width), np.float32)
+        scaled, kind = out[:, : self.inputs], rows.dtype
         with np.errstate(over="ignore", invalid="ignore"):
-            centered = features - self.center.astype(kind)
+            centered = rows - self.center.astype(kind)
             np.multiply(centered, self.gain.astype(kind), out=scaled, casting="unsafe")
         if (missing := np.isnan(scaled)).any():
             np.copyto(scaled, (self.fill - self.center) * self.gain, "unsafe", missing)
-        np.clip(scaled, -self.reach, self.reach, out=scaled)
-        rows[:, len(self.gain) :] = self.constant
-        return self.measured(unit_rows(rows))
+        np.clip(scaled, -self.limit, self.limit, out=scaled)
+        out[:, self.inputs :] = self.constant
+        return self.apply_metric(unit_rows(out))
 
-    def measured(self, rows: np.ndarray) -> np.ndarray:
+    def apply_metric(self, rows: np.ndarray) -> np.ndarray:
         """From unit rows without the metric to unit rows with it."""
         if self.metric is None:
             return rows
-        features, constant = np.hsplit(rows, [len(self.gain)])
+        features, constant = np.hsplit(rows, [self.inputs])
         return unit_rows(np.hstack([features @ self.metric, constant]))
 
+    def invert(self, vectors: np.ndarray) -> np.ndarray:
+        directions, constant = np.hsplit(vectors, [self.inputs])
+        if self.metric is not None:
+            directions = directions @ np.linalg.pinv(self.metric)
+        # An atom and its negative code alike, so take the one that points the way the rows do.
+        backwards = (constant if constant.size else directions).sum(axis=1, keepdims=True) < 0
+        return unit_rows(np.where(backwards, -directions, directions))
 
-def make_scaler(moments: Moments, scaling: Scaling) -> Scaler:
-    mean, spread = moments.mean, moments.spread
+    @property
+    def input_scale(self) -> np.ndarray:
+        return math.sqrt(self.inputs) / np.where(self.gain > 0, self.gain, np.inf)
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        features = (self.gain.size,)
+        vectors = ((array, features) for array in (self.fill, self.center, self.gain))
+        require_shapes((self.metric, features * 2), *vectors)
+        return self
+
+
+def make_scaler(moments: Moments, scaling: Scaling | Literal["auto"] = "auto") -> Scaler:
+    mean, std = moments.mean, moments.std
+    scaling = likely_scaling(moments) if scaling == "auto" else scaling
     if scaling == "standard":
-        size = np.where(spread > 0, spread, np.inf)
+        size = np.where(std > 0, std, np.inf)
     else:
-        squares = spread**2 + (mean**2 if scaling == "none" else 0)
+        squares = std**2 + (mean**2 if scaling == "none" else 0)
         size = np.full(len(mean), np.sqrt(squares.mean()) or 1.0)
     return Scaler(
         scaling=scaling,
         fill=mean,
         center=np.zeros_like(mean) if scaling == "none" else mean,
         gain=1 / size,
-        reach=8.0 if scaling == "standard" else 1e12,
+        limit=_MAX_STANDARD_SCORE if scaling == "standard" else _MAX_OTHER_SCORE,
         constant=0.0 if scaling == "none" else float(np.sqrt(len(mean))),
     )
 
 
 def likely_scaling(moments: Moments) -> Scaling:
-    """Many columns on one scale are pixels or spectra, whose quiet columns must stay quiet."""
+    """Many columns on one scale are a signal, whose quiet columns must stay quiet."""
     if moments.scaling:
         return moments.scaling
-    spread = moments.spread[moments.spread > 0]
-    if len(spread) < 48 or spread.max() > 3 * np.quantile(spread, 0.75):
+    std = moments.std[moments.std > 0]
+    if len(std) < _MIN_SIGNAL_COLUMNS or std.max() > _MAX_SIGNAL_STD_RATIO * np.quantile(std, 0.75):
         return "standard"
     # A subspace holds −y with y. So rows about the origin need the constant, as do rows far off it.
-    return "none" if 0.25 < (moments.mean**2).sum() / (spread**2).sum() < 2 else "center"
+    low, high = _UNCENTERED_RANGE
+    return "none" if low < (moments.mean**2).sum() / (std**2).sum() < high else "center"

@@ -1,34 +1,37 @@
 """The model file: all that prediction needs, and the record of how it was made."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import model_validator
+from scipy.special import softmax
 
 from dksvd.base.errors import DksvdError
-from dksvd.base.records import Record
-from dksvd.base.storage import Stored, digest
+from dksvd.base.records import Record, digest
+from dksvd.base.storage import Migration, Stored
 from dksvd.data.alignment import align
 from dksvd.data.columns import find_column
 from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
 from dksvd.data.table import Table, is_number, name_key, value_key
-from dksvd.engine.job import Job
 from dksvd.engine.state import Census, State
 from dksvd.files.frames import as_table
-from dksvd.models.dictionary import DictionaryClassifier, softmax
+from dksvd.methods import AnyMethod, Method
+from dksvd.models import patches  # noqa: F401  (a file may name its class)
 from dksvd.models.metrics import Evaluation, Tally
-from dksvd.models.patches import PatchFeatures
+from dksvd.models.predictor import Ensemble, FeatureExtractor
+from dksvd.pipeline.migrations import model_from_version_1
 from dksvd.pipeline.run_record import RunRecord
-from dksvd.sparse.threads import map_blocks
+from dksvd.steps.calibration import make_ensemble
+
+_BLOCK_ROWS, _BLOCK_VALUES = 8192, 2**22  # converted at once, at most
 
 
 class Privacy(Record):
-    """The (ε, δ) guarantee that the run's releases, and so this model, meet for each row."""
+    """The (ε, δ) guarantee that the run's sums, and so this model, meet for each row or group."""
 
     epsilon: float
     delta: float
@@ -37,14 +40,15 @@ class Privacy(Record):
 
 class Model(Stored):
     FORMAT: ClassVar[str] = "cloud-dksvd model"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
+    MIGRATIONS: ClassVar[dict[int, Migration]] = {1: model_from_version_1}
 
     encoding: Encoding
-    patches: PatchFeatures | None = None
-    classifier: DictionaryClassifier
+    extractor: FeatureExtractor | None = None  # from the encoded columns to the predictors' input
+    ensemble: Ensemble
     missing: dict[str, tuple[str, ...]] = {}  # the owner's missing-value codes; "" is any column
 
-    job: Job
+    job: AnyMethod
     privacy: Privacy | None = None
     census: Census
     evaluation: Evaluation | None = None
@@ -65,37 +69,33 @@ class Model(Stored):
     @property
     def fingerprint(self) -> str:
         """Equal for two models whose learned numbers are equal, bit for bit."""
-        return digest(self.classifier) + (digest(self.patches) if self.patches else "")
+        return digest(self.ensemble) + (digest(self.extractor) if self.extractor else "")
 
     def predict(self, x: Any) -> np.ndarray:
         """A class for each row of an array, a stack of images, a data frame or a Table."""
         return self.classes[self.logits(x).argmax(axis=1)]
 
     def predict_proba(self, x: Any) -> np.ndarray:
-        return softmax(self.logits(x))
+        return softmax(self.logits(x), axis=1)
 
     def logits(self, x: Any) -> np.ndarray:
         if not self.encoding.classes:
-            raise DksvdError("this model was trained without labels: it has atoms but no classes")
+            raise DksvdError("this model was trained without labels, so it has no classes")
         table = self.aligned(x)
         # BLAS rounds a lone row differently, and a row's answer should not depend on its company.
-        blocks = self.scaled(table.take(np.zeros(2, int)) if len(table) == 1 else table)
-        parts = [np.empty((0, len(self.encoding.classes))), *map(self.classifier.logits, blocks)]
+        blocks = self.features(table.take(np.zeros(2, int)) if len(table) == 1 else table)
+        parts = [np.empty((0, len(self.encoding.classes))), *map(self.ensemble.logits, blocks)]
         return np.concatenate(parts)[: len(table)]
 
-    def scaled(self, table: Table) -> Iterator[np.ndarray]:
-        """The rows of an aligned table as the dictionary sees them, a block at a time."""
-        encoded, size = EncodedTable(table, self.encoding), max(16, 2**17 // self.encoding.width)
-        step = min(32 * size, 8192)
+    def features(self, table: Table) -> Iterator[np.ndarray]:
+        """The rows of an aligned table as the predictors take them, a block at a time."""
+        encoded = EncodedTable(table, self.encoding)
+        step = min(_BLOCK_ROWS, max(512, _BLOCK_VALUES // self.encoding.width))
         for start in range(0, len(table), step):
-            raw = encoded.matrix(slice(start, start + step))
-            yield np.concatenate(map_blocks(partial(self._embed, raw), len(raw), size))
-
-    def _embed(self, block: np.ndarray, part: slice) -> np.ndarray:
-        raw = block[part]
-        for meant, codes in self._missing_numbers:
-            raw = np.where(meant & np.isin(raw, codes.astype(raw.dtype)), np.nan, raw)
-        return self.classifier.scaler.apply(self.patches.apply(raw) if self.patches else raw)
+            rows = encoded.matrix(slice(start, start + step))
+            for meant, codes in self._missing_numbers:
+                rows = np.where(meant & np.isin(rows, codes.astype(rows.dtype)), np.nan, rows)
+            yield self.extractor.apply_in_blocks(rows) if self.extractor else rows
 
     @cached_property
     def _missing_numbers(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -152,35 +152,30 @@ class Model(Stored):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        encoding, classifier = self.encoding, self.classifier
+        encoding, extractor = self.encoding, self.extractor
         if len(encoding.categories) != len(encoding.columns.texts):
             raise ValueError("the categories do not match the text columns")
-        if max(1, len(encoding.classes)) != len(classifier.sizes):
-            raise ValueError("the classes do not match the atoms")
-        patches = self.patches
-        if patches and (
-            patches.shape != encoding.columns.image_shape
-            or math.prod(patches.shape) != encoding.width
-        ):
-            raise ValueError("the image features do not match the columns")
-        if (patches or encoding).width != len(classifier.scaler.gain):
-            raise ValueError("the columns do not match the atoms")
+        if max(1, len(encoding.classes)) != len(self.ensemble.bias):
+            raise ValueError("the classes do not match the predictors")
+        if extractor and extractor.inputs != encoding.width:
+            raise ValueError("the features do not match the columns")
+        if (extractor or encoding).width != self.ensemble.inputs:
+            raise ValueError("the columns do not match the predictors")
         return self
 
 
-def make_model(job: Job, state: State, run: RunRecord | None = None) -> Model:
-    assert state.classifier is not None and state.census is not None
+def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model:
     privacy = None
     if job.epsilon:
         privacy = Privacy(epsilon=job.epsilon, delta=job.delta, colluders=job.colluders)
     return Model(
         encoding=state.encoding,
-        patches=state.patches,
-        classifier=state.classifier,
+        extractor=state.get(FeatureExtractor),
+        ensemble=make_ensemble(job, state),
         job=job,
         privacy=privacy,
-        census=state.census,
-        evaluation=state.evaluation,
+        census=state[Census],
+        evaluation=state.get(Evaluation),
         curves=state.curves,
         notes=state.notes,
         run=run,

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from dksvd.pipeline.run_record import RunRecord
-from dksvd.report.details import HeatMap
+from dksvd.report.prototypes import HeatMap
 from dksvd.report.text import printable, shortened
 
 _BLUE, _ORANGE, _GREY, _LINE = "#005aa0", "#cd5500", "#5a6675", "#dde2e8"

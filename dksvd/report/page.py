@@ -8,14 +8,14 @@ from dksvd.models.metrics import Evaluation
 from dksvd.pipeline.model import Model
 from dksvd.pipeline.run_record import PHASES
 from dksvd.report import charts
-from dksvd.report.details import Details
+from dksvd.report.prototypes import figures
 from dksvd.report.text import counted, printable, shortened
 
 _MAX_ERRORS_LISTED = 12
 
 
-def render(model: Model, name: str, details: Details | None = None) -> str:
-    """The page, as HTML. Without details it shows only what every kind of model has."""
+def render(model: Model, name: str) -> str:
+    """The page, as HTML."""
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -31,7 +31,7 @@ def render(model: Model, name: str, details: Details | None = None) -> str:
         return environment.get_template("page.html").render(
             model=model,
             name=name,
-            details=details or Details(),
+            figures=figures,
             charts=charts,
             confusion_shades=_confusion_shades,
             commonest_errors=_commonest_errors,

@@ -1,72 +1,79 @@
-"""All sites in one process, over in-memory links. With one site this is centralised training."""
+"""All sites in one process, running the daemons' code. With one site it is pooled training."""
 
 import secrets
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
-import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from dksvd.aggregation.aggregator import Aggregator
 from dksvd.aggregation.masks import Masks
-from dksvd.aggregation.mixing import Exchange, Exchanges, Result
+from dksvd.aggregation.mixing import Exchange
 from dksvd.aggregation.plan import MixingPlan
 from dksvd.base.errors import Refusal
 from dksvd.data.schema import Schema
-from dksvd.data.table import Table
-from dksvd.engine.job import Job
-from dksvd.engine.offers import agree, make_offer
-from dksvd.engine.progress import OnProgress, progress_of
+from dksvd.data.table import SiteTables, Table
+from dksvd.engine.offers import Offer, agree, make_offer
+from dksvd.engine.progress import OnProgress
 from dksvd.engine.site import Site
-from dksvd.engine.trainer import Trainer, first_state
+from dksvd.engine.trainer import Trainer
+from dksvd.files.frames import as_table
+from dksvd.methods import Method, make_job
 from dksvd.pipeline.model import Model, make_model
+from dksvd.pipeline.run_record import RunRecord
+from dksvd.pipeline.stages import first_state, make_trainer
+from dksvd.simulation.links import Observer, deliver
 from dksvd.sparse.threads import serial_blas
-
-Observer = Callable[[str, str, Exchange], None]
-"""Told the sender, the receiver and the exchange of every vector sent."""
-
-
-@contextmanager
-def _speaking_for(site: str) -> Iterator[None]:
-    """The caller owns all the rows here, so a refusal can come with its private cause."""
-    try:
-        yield
-    except Refusal as refusal:
-        cause = f" ({refusal.__cause__})" if refusal.__cause__ else ""
-        raise Refusal(f"{site}: {refusal}{cause}") from None
 
 
 class LocalFederation:
+    """The sites, ready for their first step."""
+
     def __init__(
-        self, sites: Mapping[str, Site], plan: MixingPlan, observer: Observer | None = None
+        self,
+        tables: Mapping[str, SiteTables],
+        job: Method,
+        tell_owner: Callable[[str, str], None] = lambda site, notice: None,
+        observer: Observer | None = None,
     ) -> None:
-        self.plan, self.observer = plan, observer
+        self.job, self.plan, self.observer = job, _plan(tuple(tables), job), observer
         self.seconds: dict[str, float] = defaultdict(float)
         self.bytes: Counter[str] = Counter()
-        job, offers = sites[plan.sites[0]].job, {}
-        for name, site in sites.items():
-            with _speaking_for(site.table.source):
-                test_schema = None if site.test_table is None else Schema(site.test_table)
-                offers[name] = make_offer(site.schema, job, test_schema)
-        state = first_state(job, agree(offers, job))
-        # On the tree masks cancel to the bit, so they are worth their time only to an observer.
-        masks = fresh_masks(plan) if job.protected and (observer or plan.gossip) else {}
-        self.trainers = {
-            name: Trainer(
-                site, Aggregator(name, plan, job, secrets.token_bytes(32), masks.get(name)), state
-            )
-            for name, site in sites.items()
+        sites = {
+            name: Site(job, *own, len(tables), name, partial(tell_owner, name))
+            for name, own in tables.items()
         }
-        self.first = self.trainers[plan.sites[0]]
+        state = first_state(job, agree({name: _offer(site) for name, site in sites.items()}, job))
+        # On the tree masks cancel to the bit, so they are worth their time only to an observer.
+        masks = fresh_masks(self.plan) if job.protected and (observer or self.plan.gossip) else {}
+        self.trainers: dict[str, Trainer] = {}
+        for name, site in sites.items():
+            secret = secrets.token_bytes(32)
+            aggregator = Aggregator(name, self.plan, job.safeguards, secret, masks.get(name))
+            self.trainers[name] = make_trainer(job, site, aggregator, state)
+        self.first = self.trainers[self.plan.sites[0]]
 
-    def run(self, on_progress: OnProgress | None = None) -> None:
+    def run(self, on_progress: OnProgress | None = None) -> Model:
+        """Train to the end, and return the first site's model."""
+        start = time.perf_counter()
         while not self.first.finished:
             if on_progress:
-                on_progress(progress_of(self.first))
+                on_progress(self.first.progress)
             self.step()
+        run = RunRecord(
+            sites=self.plan.sites,
+            edges=self.plan.edges,
+            tree=self.plan.parents,
+            train_seconds=time.perf_counter() - start,
+            rounds=self.first.aggregator.rounds,
+            phase_seconds=self.seconds,
+            phase_bytes=self.bytes,
+        )
+        return make_model(self.job, self.first.state, run)
 
     def step(self) -> None:
         with self._timing("coding"):
@@ -90,26 +97,22 @@ class LocalFederation:
             self.observer(sender, receiver, exchange)
 
 
-def deliver(sites: Mapping[str, Exchanges[Result]], observer: Observer) -> dict[str, Result]:
-    """Run each site until it has to wait, in turn, until all have returned."""
-    links: dict[tuple[str, str], deque[np.ndarray]] = defaultdict(deque)
-    waiting: dict[str, tuple[str, ...]] = {}
-    results: dict[str, Result] = {}
-    while running := [name for name in sites if name not in results]:
-        ready = [name for name in running if all(links[p, name] for p in waiting.get(name, ()))]
-        assert ready, "the sites disagree on the sums of a step"
-        for name in ready:
-            arrived = [links[peer, name].popleft() for peer in waiting.get(name, ())]
-            try:
-                exchange = sites[name].send(arrived) if name in waiting else next(sites[name])
-            except StopIteration as end:
-                results[name] = end.value
-                continue
-            waiting[name] = exchange.wait_for
-            for peer in exchange.send_to:
-                links[name, peer].append(exchange.vector)
-                observer(name, peer, exchange)
-    return results
+def _plan(sites: tuple[str, ...], job: Method) -> MixingPlan:
+    if len(sites) == 1:
+        return MixingPlan(sites=sites)
+    from dksvd.pipeline.topology import build_graph, make_plan  # networkx takes a while to load
+
+    return make_plan(build_graph(sites, job), job)
+
+
+def _offer(site: Site) -> Offer:
+    """The caller owns all the rows here, so a refusal can come with its private cause."""
+    try:
+        test_schema = None if site.test_table is None else Schema(site.test_table)
+        return make_offer(site.schema, site.job, test_schema)
+    except Refusal as refusal:
+        cause = f" ({refusal.__cause__})" if refusal.__cause__ else ""
+        raise Refusal(f"{site.table.source}: {refusal}{cause}") from None
 
 
 def fresh_masks(plan: MixingPlan) -> dict[str, Masks]:
@@ -119,9 +122,19 @@ def fresh_masks(plan: MixingPlan) -> dict[str, Masks]:
 
 
 def fit(
-    table: Table, job: Job, test_table: Table | None = None, on_progress: OnProgress | None = None
+    table: Table,
+    job: Method,
+    test_table: Table | None = None,
+    on_progress: OnProgress | None = None,
 ) -> Model:
     """Train on one table."""
-    alone = LocalFederation({"local": Site(job, table, test_table)}, MixingPlan(sites=("local",)))
-    alone.run(on_progress)
-    return make_model(job, alone.first.state)
+    return LocalFederation({"local": (table, test_table)}, job).run(on_progress).replace(run=None)
+
+
+def simulate(
+    sites: Sequence[tuple[Any, Any]], on_progress: OnProgress | None = None, **settings: Any
+) -> Model:
+    """Train on one (x, y) for each site, arrays or data frames. settings are job options."""
+    names = [f"site{number}" for number in range(1, len(sites) + 1)]
+    tables = {name: (as_table(x, y, name), None) for name, (x, y) in zip(names, sites, strict=True)}
+    return LocalFederation(tables, make_job(**settings)).run(on_progress)

@@ -1,104 +1,107 @@
-"""Turning scores into probabilities on the validation rows, and weighting the classes.
+"""Weighing the predictors on the validation rows, so that their scores become probabilities.
 
-The logits are a weighted sum of the dictionary's scores, the ridge classifier's, and the log of
-each class's share of the rows. Sites sum the log-loss of a grid of weights. The weights taken are
-the posterior mean, not the best on the grid, which few rows or the noise would decide.
+The logits are a weighted sum of each predictor's scores and the log of each class's share of the
+rows. Sites sum the log-loss of a grid of weights. The weights taken are the posterior mean, because
+the best point of the grid would be decided by a few rows or by the noise.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import numpy as np
+from scipy.special import softmax
 
-from dksvd.aggregation.contribution import Contribution, Kind
+from dksvd.aggregation.contribution import Contribution, Kind, Sum
+from dksvd.base.records import Tagged
 from dksvd.data.table import value_key
 from dksvd.engine.job import Job
-from dksvd.engine.site import Rows, Site
+from dksvd.engine.rows import Rows
+from dksvd.engine.site import Site
 from dksvd.engine.stage import Stage, Summing
-from dksvd.engine.state import State
-from dksvd.models.dictionary import NEVER, DictionaryClassifier
+from dksvd.engine.state import Census, State
+from dksvd.models.predictor import NEVER, Ensemble, Predictor
 
-_OCTAVES = np.array([-4, -3, -2, -1, *np.arange(-0.5, 6.5, 0.5)])  # of the sharpness
-_USUAL_SHARPNESS = 8.0
-_BLENDS = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.8, 1.3, 2])
-_WORST = 8.0  # the most loss that one row counts for
-
-
-def calibrate(site: Site, state: State, prior: float) -> Summing[State]:
-    assert state.classifier is not None and state.census is not None
-    classifier, job = state.classifier, site.job
-    counts = np.maximum(state.census.counts, 1)
-    log_shares = np.log(counts / counts.max())
-    uneven = log_shares[classifier.sizes > 0].min() < -0.4 and not job.epsilon
-    octaves, blends = _OCTAVES, _BLENDS if classifier.ridge else np.zeros(1)
-    if job.epsilon:  # each candidate costs budget
-        octaves, blends = octaves[5:-2:2], blends[:7:2]
-    priors = prior + np.array([-0.5, -0.25, 0, 0.25, 0.5]) if uneven else (prior,)
-    grid = np.array(list(product(2**octaves, blends, priors)), np.float32)
-
-    # Either score is about right alone, so the two should share one vote between them.
-    votes = grid[:, 0] / _USUAL_SHARPNESS + grid[:, 1]
-    doubt = (np.log2(votes / 0.7) ** 2 + ((grid[:, 2] - prior) / 0.25) ** 2) / 2
-    if classifier.ridge:
-        # With far more features than rows, atoms are mostly noise, and few rows are left to say so.
-        doubt += grid[:, 0] * classifier.scaler.width / counts.sum() / 8
-    if state.census.validation_share or job.epsilon:
-        # A private model scores its own rows much as it does new ones, and needs all of them.
-        rows = site.rows(state, "validation" if state.census.validation_share else "train")
-        losses = _losses(rows, classifier, grid, log_shares) / _WORST
-        total = yield Contribution(Kind.VALIDATION, losses, math.sqrt(len(grid)), min_noise=0.25)
-        doubt = doubt + total.values * _WORST / max(1, 0.7 * total.noise * _WORST)
-    else:
-        # With no rows to ask, trust the dictionaries as far as there are rows for each feature.
-        doubt += grid[:, 1] * 2 * min(8, counts.sum() / classifier.scaler.width)
-    belief = np.exp(doubt.min() - doubt)
-    sharpness, blend, share = (belief @ grid / belief.sum()).tolist()
-    bias = share * log_shares + class_bias(job, state)
-    if classifier.ridge:
-        state = state.noting(
-            f"The logits are {sharpness:.2g} × the dictionaries' scores + {blend:.2f} × the ridge "
-            "classifier's."
-        )
-    return state.replace(classifier=classifier.replace(sharpness=sharpness, blend=blend, bias=bias))
+_MAX_LOSS = 8.0  # that one row counts for
+_MIN_NOISE = 0.25  # in units of that loss
+_TEMPERING = 0.7  # noise of σ in the summed loss flattens the likelihood by this times σ
+_BLOCK_VALUES = 2**20
 
 
-def _losses(
-    held: Rows, classifier: DictionaryClassifier, grid: np.ndarray, log_shares: np.ndarray
-) -> np.ndarray:
-    """The log-loss of these rows under each row of weights."""
-    losses = np.zeros(len(grid))
-    never = np.where(classifier.sizes > 0, 0, NEVER).astype(np.float32)[:, None]
-    for rows in held.blocks(max(16, 2**20 // len(grid) // len(never))):
-        scaled = rows.scaled(classifier.scaler)
-        terms = np.zeros((3, len(never), len(rows)), np.float32)
-        terms[0], terms[2] = classifier.scores(scaled).T, log_shares[:, None]
-        if classifier.ridge:
-            terms[1] = classifier.ridge.scores(scaled).T
+class Calibration(Tagged):
+    weights: tuple[float, ...]  # of each predictor in the state
+    prior_weight: float = 0.0  # of the log of each class's share
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The calibrations that a method thinks possible."""
+
+    weights: np.ndarray  # (candidates, predictors + 1); the last is the prior weight
+    log_prior: np.ndarray  # (candidates,), up to a constant
+
+
+def temperatures(state: State) -> Grid:
+    """For one predictor whose scores are logits up to a factor."""
+    octaves = np.arange(-3, 6.5, 0.5)
+    return Grid(np.column_stack([2**octaves, 0 * octaves]), -(octaves**2) / 8)
+
+
+def calibration_stage(grid: Callable[[State], Grid] = temperatures) -> Stage:
+    def skip(state: State) -> State:
+        skipped = state.noting("A site left during calibration, which was skipped.")
+        return _calibrated(skipped, grid(state), 0)
+
+    return Stage("calibration", partial(_calibrate, grid), budget=0.03, skip=skip)
+
+
+def _calibrate(make_grid: Callable[[State], Grid], site: Site, state: State) -> Summing[State]:
+    grid, validated = make_grid(state), state[Census].validation_share > 0
+    if not validated and not site.job.epsilon:
+        return _calibrated(state, grid, 0)
+    # A private model scores its own rows much as it does new ones, and needs all of them.
+    rows = site.rows(state, "validation" if validated else "train")
+    losses = yield from sum_log_losses(rows, state.all(Predictor), grid.weights, state[Census])
+    return _calibrated(state, grid, -losses.values / max(1, _TEMPERING * losses.noise))
+
+
+def _calibrated(state: State, grid: Grid, log_likelihood: np.ndarray | float) -> State:
+    *weights, prior_weight = (softmax(grid.log_prior + log_likelihood) @ grid.weights).tolist()
+    return state.having(Calibration(weights=weights, prior_weight=prior_weight))
+
+
+def sum_log_losses(
+    rows: Rows, predictors: list[Predictor], grid: np.ndarray, census: Census
+) -> Summing[Sum]:
+    """The federation's log-loss on these rows, under each line of weights as in Grid."""
+    losses, grid = np.zeros(len(grid)), grid.astype(np.float32)
+    never = np.where(census.learned, 0, NEVER).astype(np.float32)[:, None]
+    for block in rows.blocks(max(16, _BLOCK_VALUES // len(grid) // len(never))):
+        terms = np.empty((len(predictors) + 1, len(never), len(block)), np.float32)
+        terms[-1] = census.log_shares[:, None]
+        for term, predictor in zip(terms, predictors, strict=False):
+            term[:] = predictor.scores(block.extracted(predictor.extractor)).T
         logits = np.tensordot(grid, terms, 1) + never  # (candidates, classes, rows)
-        lead = logits - logits[:, rows.labels, np.arange(len(rows))][:, None]
-        own = np.log(np.exp(np.clip(lead, -30, _WORST)).sum(axis=1))
-        losses += np.minimum(own, _WORST).sum(axis=1, dtype=float)
-    return losses
+        leads = logits - logits[:, block.labels, np.arange(len(block))][:, None]
+        own = np.log(np.exp(np.clip(leads, -30, _MAX_LOSS)).sum(axis=1))
+        losses += np.minimum(own, _MAX_LOSS).sum(axis=1, dtype=float)
+    sensitivity = _MAX_LOSS * math.sqrt(len(grid))
+    return (yield Contribution(Kind.VALIDATION, losses, sensitivity, _MAX_LOSS * _MIN_NOISE))
 
 
-def class_bias(job: Job, state: State) -> np.ndarray:
+def make_ensemble(job: Job, state: State) -> Ensemble:
+    """The state's predictors as they stand. Until they are calibrated, each has the weight one."""
+    members, census = state.all(Predictor), state[Census]
+    calibration = state.get(Calibration) or Calibration(weights=(1.0,) * len(members))
+    bias = calibration.prior_weight * census.log_shares + _log_class_weights(job, state)
+    bias = np.where(census.learned, bias, NEVER)
+    return Ensemble(members=members, weights=calibration.weights, bias=bias)
+
+
+def _log_class_weights(job: Job, state: State) -> np.ndarray:
     """Weighting a class by w is the same as adding log w to its calibrated logit."""
-    assert state.census is not None
     if job.class_weight == "balanced":
-        return -np.log(np.maximum(state.census.counts, 1))
+        return -state[Census].log_shares
     weights = {value_key(name): weight for name, weight in job.class_weight.items()}
-    return np.log([weights.get(value_key(name), 1.0) for name in state.encoding.classes])
-
-
-def _uncalibrated(job: Job, state: State) -> State:
-    assert state.classifier is not None
-    usual = state.classifier.replace(sharpness=_USUAL_SHARPNESS, bias=class_bias(job, state))
-    return state.replace(classifier=usual).noting(
-        "A site left during calibration, which was skipped."
-    )
-
-
-def calibration_stage(prior: float = 0.0) -> Stage:
-    """prior is the expected weight of the class shares: zero if the scores already hold them."""
-    return Stage("calibration", partial(calibrate, prior=prior), budget=0.03, skip=_uncalibrated)
+    return np.log([weights.get(value_key(name), 1.0) for name in state.encoding.classes or [""]])

@@ -1,6 +1,7 @@
 """Counting the federation's rows, which sizes everything after."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,22 @@ from dksvd.engine.site import Site
 from dksvd.engine.stage import Stage, Summing
 from dksvd.engine.state import Census, State
 
-_MAX_TEST, _MAX_VALIDATION = 2000, 1200
+
+class _HeldOut(NamedTuple):
+    usual_share: float
+    max_rows: int  # more would hardly narrow the figures
+    min_total: int  # a smaller federation cannot spare any
+
+    def share(self, rows: float) -> float:
+        return min(self.usual_share, self.max_rows / rows) if rows >= self.min_total else 0.0
+
+
+_TEST, _VALIDATION = _HeldOut(0.1, 2000, 100), _HeldOut(0.15, 1200, 60)
+_MAX_UNNAMED_SHARE = 0.25  # past it, the label is more likely a mistake than a set of rare classes
+_MIN_EXPECTED_ROWS = 5  # a class that should have so many rows here is not absent by chance
 _GROUP_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32])
 _SIZES_SHARE = 0.4
-_COPY_WEIGHT = 0.5  # in the sum of counts, so that it adds little to the bound
+_COPY_WEIGHT = 0.5  # in the sum of counts, so that it adds little to the sensitivity
 
 
 def count_rows(site: Site, state: State) -> Summing[State]:
@@ -31,8 +44,8 @@ def count_rows(site: Site, state: State) -> Summing[State]:
         )
     cells = max(1, len(classes)) - UNKNOWN
     own = np.bincount(source.labels[source.in_sum(slots, 0)] - UNKNOWN, minlength=cells)
-    values, bound = np.append(own, _COPY_WEIGHT * source.copies), math.hypot(1, _COPY_WEIGHT)
-    total = yield Contribution(Kind.CLASS_COUNTS, values, bound, min_noise=1, share=share)
+    values, sensitivity = np.append(own, _COPY_WEIGHT * source.copies), math.hypot(1, _COPY_WEIGHT)
+    total = yield Contribution(Kind.CLASS_COUNTS, values, sensitivity, min_noise=1, share=share)
     counts = np.maximum(np.rint(total.values[:-1]), 0)
     unknown, missing, counts = counts[0], counts[MISSING - UNKNOWN], counts[-UNKNOWN:]
     rows, about = counts.sum(), "About " if total.noise else ""
@@ -43,12 +56,13 @@ def count_rows(site: Site, state: State) -> Summing[State]:
     )
     _tell_of_categories(site, state)
 
-    if unknown > max(0.25 * rows, 4 * total.noise) and not job.classes:
+    if unknown > max(_MAX_UNNAMED_SHARE * rows, 4 * total.noise) and not job.classes:
         raise Refusal(
             "many rows have labels that are too rare, or too varied and at one site only, to be "
             "named outside their site: check --label, or list the classes with --classes"
         )
-    if (counts >= least_class(job, total.noise)).sum() < min(2, len(counts)):
+    learned = counts >= (MIN_SUPPORT + 2 * total.noise if job.protected else 1)
+    if learned.sum() < min(2, len(counts)):
         raise Refusal(
             f"there are too few {site.unit}s: at least two classes must have enough to learn from"
         )
@@ -63,22 +77,26 @@ def count_rows(site: Site, state: State) -> Summing[State]:
         )
     elif total.noise and classes and not job.classes:
         state = state.noting(
-            f"Classes: {len(classes)}. One with fewer than about {MIN_SUPPORT + 5 * total.noise:.0f}"
+            f"Classes: {len(classes)}. One with under about {MIN_SUPPORT + 5 * total.noise:.0f}"
             " rows would not be named here, only to its site; --classes keeps it."
         )
-    test = min(0.1, _MAX_TEST / rows) if rows >= 100 and classes else 0.0
-    validation = min(0.15, _MAX_VALIDATION / rows) if rows >= 60 and classes else 0.0
-    if job.epsilon:
-        validation = 0.0  # the noise would drown so few rows; see calibration
+    if rare := [name for name, kept in zip(classes, learned, strict=False) if not kept]:
+        state = state.noting(
+            f"Too few rows to learn from, so never predicted: class {', '.join(rare)}."
+        )
+    test = _TEST.share(rows) if classes else 0.0
+    # Under --epsilon the noise would drown so few validation rows.
+    validation = _VALIDATION.share(rows) if classes and not job.epsilon else 0.0
     census = Census(
         counts=counts,
+        learned=learned,
         noise=total.noise,
         test_share=test if job.test_share is None else job.test_share,
         validation_share=validation if job.validation_share is None else job.validation_share,
         group_slots=slots,
         many_copies=site.sites > 1 and copies > 0.01 * rows,
     )
-    return state.replace(census=census)
+    return state.having(census)
 
 
 STAGE = Stage("counting", count_rows)
@@ -95,11 +113,6 @@ def _group_slots(groups: Groups) -> Summing[int]:
     covered = counts @ np.minimum.outer(_GROUP_SIZES, _GROUP_SIZES)
     affordable = covered / _GROUP_SIZES >= min(counts.sum() / 2, 2000)
     return int(_GROUP_SIZES[min(np.argmax(covered >= 0.95 * covered[-1]), affordable.sum() - 1)])
-
-
-def least_class(job: Job, noise: float) -> float:
-    """The count at which a class is learned: the support, and a margin for the count's noise."""
-    return MIN_SUPPORT + 2 * noise if job.protected else 1
 
 
 def _check_weights(job: Job, classes: tuple[str, ...]) -> None:
@@ -119,9 +132,8 @@ def _tell_owner(site: Site, own: np.ndarray, counts: np.ndarray, classes: tuple[
             "rows hold it. The job can keep it with --classes or merge it with --label-map."
         )
     expected = (counts - held) * held.sum() / max(1, (counts - held).sum())
-    absent = [
-        name for name, *n in zip(classes, held, expected, strict=False) if n[0] < 1 < n[1] / 5
-    ]
+    missed = (held == 0) & (expected > _MIN_EXPECTED_ROWS)
+    absent = [name for name, is_absent in zip(classes, missed, strict=False) if is_absent]
     if absent:
         site.tell_owner(
             f"No row here has the class {', '.join(absent[:12])}{', …' * (len(absent) > 12)}, "

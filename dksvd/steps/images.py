@@ -1,22 +1,21 @@
 """Learning image features from sums across sites: pixel levels, patch atoms, then PCA axes.
 
-Every bound is on one image, however many patches it gives. Every sum is exact, even in a gossip
-run, so all sites end with the same features.
+Every sensitivity is for one image, however many patches it gives. Every sum is exact, even in a
+gossip run, so all sites end with the same features.
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Sum, clip_factors
+from dksvd.aggregation.contribution import Contribution, Kind, Sum, clip_factors
 from dksvd.base.errors import Refusal
 from dksvd.data.columns import Columns
 from dksvd.engine.job import Job
 from dksvd.engine.site import Site
-from dksvd.engine.stage import Result, Stage, Summing, shared_random
-from dksvd.engine.state import State
+from dksvd.engine.stage import Stage, Summing, shared_random, spending
+from dksvd.engine.state import Census, State
 from dksvd.models.patches import (
     MAX_CHANNELS,
     MIN_SIDE,
@@ -31,13 +30,12 @@ from dksvd.sparse.dictionary import unit_rows
 from dksvd.sparse.threads import map_blocks
 from dksvd.steps import moments
 
-BUDGET = 0.15
-
 _ATOMS, _ROUNDS, _PATCHES = 16, 6, 96  # patches from each image
 _PATCH_WHITENING, _AXIS_WHITENING = 0.25, 0.2  # powers of the variance; 0.5 would whiten fully
 _MIN_AXES, _MAX_AXES, _ROWS_PER_AXIS = 32, 256, 5
 _USUAL_LENGTH = 1.2  # of a description
 _ATOM_IMAGES, _AXIS_IMAGES = 1536, 12_288  # sampled in the whole federation
+_PRIVATE_SAMPLE_FACTOR = 6  # under --epsilon, only more rows can outweigh the noise
 _MAX_VALUES, _BLOCK = 2**25, 256
 
 
@@ -54,23 +52,18 @@ def wanted(job: Job, agreed: Columns) -> bool:
     return job.features == "patches" or (job.features == "auto" and possible and labelled)
 
 
-def stages(job: Job, state: State) -> list[Stage]:
-    """The last stage sets state.patches and state.moments."""
-    return [Stage("image features", learn_features, sums=2 * _ROUNDS + 7)]
-
-
 def learn_features(site: Site, state: State) -> Summing[State]:
-    shape, census = state.encoding.columns.image_shape, state.census
-    assert shape is not None and census is not None
+    shape, census = state.encoding.columns.image_shape, state[Census]
+    assert shape is not None
     rows, random = site.rows(state, "learning"), shared_random(site.job, state)
     total = max(1.0, census.learning.sum())
-    more = 6 if site.job.epsilon else 1  # only more rows can outweigh that noise
+    more = _PRIVATE_SAMPLE_FACTOR if site.job.epsilon else 1
 
     values = max(math.prod(shape), shape[2] * SIDE**2 * _PATCHES)  # held for each image
     few = min(total, _ATOM_IMAGES * more, _MAX_VALUES / values)
-    planes = Planes.of(rows.sample(few / total, state.step).raw(), shape)
-    center, gain = yield from _spending(0.03, _learn_levels(planes, few))
-    atoms = yield from _spending(0.12, _learn_atoms(site.job, _patches(planes, random), random))
+    planes = Planes.of(rows.sample(few / total, state.step).features(), shape)
+    center, gain = yield from spending(0.03, _learn_levels(planes, few))
+    atoms = yield from spending(0.12, _learn_atoms(site.job, _patches(planes, random), random))
     del planes
 
     many, describe = min(total, _AXIS_IMAGES * more), Describer(shape, atoms, center, gain)
@@ -78,42 +71,33 @@ def learn_features(site: Site, state: State) -> Summing[State]:
     described = np.empty((len(batch), describe.width), np.float32)
 
     def work(part: slice) -> None:
-        described[part] = describe(batch.take(part).raw())
+        described[part] = describe(batch.take(part).features())
 
     map_blocks(work, len(batch), _BLOCK)
-    mean, axes, spread = yield from _spending(0.85, _learn_axes(site.job, described, many, random))
-    return state.replace(
-        patches=PatchFeatures(
-            shape=shape, atoms=atoms, center=center, gain=gain, mean=mean, axes=axes
-        ),
-        moments=Moments(
-            mean=np.zeros_like(spread),
-            spread=spread,
-            present=np.ones_like(spread),
+    mean, axes, std = yield from spending(0.85, _learn_axes(site.job, described, many, random))
+    return state.having(
+        PatchFeatures(shape=shape, atoms=atoms, center=center, gain=gain, mean=mean, axes=axes),
+        Moments(
+            mean=np.zeros_like(std),
+            std=std,
+            present=np.ones_like(std),
             scaling="center",
         ),
     ).noting(
-        f"Images become {len(spread)} features, from {len(atoms)} atoms of {SIDE}×{SIDE} patches. "
+        f"Images become {len(std)} features, from {len(atoms)} atoms of {SIDE}×{SIDE} patches. "
         "--features raw uses the pixels."
     )
 
 
-def _spending(share: float, sums: Summing[Result]) -> Summing[Result]:
-    """Run sums, whose own shares add to one, on this share of the step's privacy budget."""
-    try:
-        release = next(sums)
-        while True:
-            release = sums.send((yield replace(release, share=share * release.share)))
-    except StopIteration as end:
-        return end.value
+STAGE = Stage("image features", learn_features, sums=2 * _ROUNDS + 7)
 
 
 def _learn_levels(planes: Planes, rows: float) -> Summing[tuple[np.ndarray, np.ndarray]]:
     """Each channel's mean pixel, and one over its standard deviation."""
     values = np.hstack([planes.brightness(), planes.contrast()])
     found = yield from moments.measure(values, rows, values.shape[1])
-    (center, contrast), spreads = found.mean.reshape(2, -1), found.spread.reshape(2, -1)
-    deviation = np.sqrt(contrast**2 + (spreads**2).sum(axis=0))
+    (center, contrast), stds = found.mean.reshape(2, -1), found.std.reshape(2, -1)
+    deviation = np.sqrt(contrast**2 + (stds**2).sum(axis=0))
     return center, 1 / np.where(deviation > 0, deviation, np.inf)
 
 
@@ -132,11 +116,11 @@ def _patches(planes: Planes, random: np.random.Generator) -> np.ndarray:
 def _sum_products(rows: np.ndarray, share: float) -> Summing[Sum]:
     """The federation's rowsᵀ·rows. One image's rows must have a squared length of at most one."""
     upper = ~np.tri(rows.shape[1], k=-1, dtype=bool)
-    # An entry above the diagonal stands for two, so √2 times it fits in the same bound.
+    # An entry above the diagonal stands for two, so √2 times it fits in the same sensitivity.
     products = rows.T @ rows
     np.fill_diagonal(products, products.diagonal() / math.sqrt(2))
-    bound, blur = 1 / math.sqrt(2), 1 / math.sqrt(rows.shape[1])
-    total = yield Contribution(Kind.COVARIANCE, products[upper], bound, blur, share)
+    sensitivity, min_noise = 1 / math.sqrt(2), 1 / math.sqrt(rows.shape[1])
+    total = yield Contribution(Kind.COVARIANCE, products[upper], sensitivity, min_noise, share)
     products[upper] = products.T[upper] = total.values
     np.fill_diagonal(products, products.diagonal() * math.sqrt(2))
     return Sum(products, total.noise)
@@ -161,7 +145,7 @@ def _learn_atoms(job: Job, patches: np.ndarray, random: np.random.Generator) -> 
     start = random.standard_normal((_ATOMS, width), np.float32)
     atoms = unit_rows(start @ _whitening(products.values, -0.5, floor))
     for _ in range(_ROUNDS):
-        atoms = yield from _spending(0.8 / _ROUNDS, _improve_atoms(job, patches, atoms))
+        atoms = yield from spending(0.8 / _ROUNDS, _improve_atoms(job, patches, atoms))
     atoms = (atoms @ whitening).reshape(_ATOMS, -1, SIDE**2)
     return unit_rows((atoms - atoms.mean(axis=2, keepdims=True)).reshape(_ATOMS, width))
 
@@ -170,15 +154,15 @@ def _improve_atoms(job: Job, patches: np.ndarray, atoms: np.ndarray) -> Summing[
     """One power step for each atom, on the covariance of the patches that it fits best."""
     codes = patches @ atoms.T
     codes *= np.abs(codes).argmax(axis=2)[:, :, None] == np.arange(_ATOMS)
-    pulls = codes.transpose(0, 2, 1) @ patches
-    users = pulls.any(axis=2).sum(axis=0, dtype=float)
+    gradients = codes.transpose(0, 2, 1) @ patches
+    users = gradients.any(axis=2).sum(axis=0, dtype=float)
     usage = yield Contribution(Kind.USAGE, users, math.sqrt(_ATOMS), min_noise=1, share=0.2)
-    supported = usage.values >= (MIN_SUPPORT + min(usage.noise, 2) if job.protected else 0.5)
+    supported = job.safeguards.supported(usage)
     if not supported.any():
         return atoms
 
-    pulls = unit_rows(pulls.reshape(len(pulls), atoms.size)).reshape(pulls.shape)
-    own, root = pulls.sum(axis=0, dtype=float)[supported], math.sqrt(atoms.shape[1])
+    gradients = unit_rows(gradients.reshape(len(gradients), atoms.size)).reshape(gradients.shape)
+    own, root = gradients.sum(axis=0, dtype=float)[supported], math.sqrt(atoms.shape[1])
     total = yield Contribution(Kind.COVARIANCE, own, sensitivity=1, min_noise=1 / root, share=0.8)
     # An atom whose images weigh little against the noise moves little.
     moved = atoms.copy()
@@ -189,26 +173,26 @@ def _improve_atoms(job: Job, patches: np.ndarray, atoms: np.ndarray) -> Summing[
 def _learn_axes(
     job: Job, described: np.ndarray, rows: float, random: np.random.Generator
 ) -> Summing[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The mean, the axes, and the spread along each. described is overwritten."""
+    """The mean, the axes, and the standard deviation along each. described is overwritten."""
     width = described.shape[1]
-    mean, variance = yield from _spending(0.1, _learn_mean(described))
+    mean, variance = yield from spending(0.1, _learn_mean(described))
     described -= mean
     radius = math.sqrt(variance)
     lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
     described *= (clip_factors(lengths, radius) / radius)[:, None]
     total = yield from _sum_products(described, 0.87)
 
-    haze = total.noise * math.sqrt(width)  # in rows: a weaker direction is lost in the noise
+    noise_floor = total.noise * math.sqrt(width)  # in rows: a weaker direction is lost in the noise
     # An axis that the rows do not fix still serves as a random projection. It does harm only
     # under --epsilon, where it adds to the noise of every later sum.
     count = _MAX_AXES
     if job.epsilon:
-        count = int(np.clip(rows / haze / _ROWS_PER_AXIS, _MIN_AXES, _MAX_AXES))
-    # The noise's eigenvalues reach ±2·haze. The shift keeps the negative ones from being found.
-    axes = _leading_axes(total.values, min(count, width), haze + 1e-5 * rows, random)
+        count = int(np.clip(rows / noise_floor / _ROWS_PER_AXIS, _MIN_AXES, _MAX_AXES))
+    # The noise has eigenvalues of up to twice the floor. The shift hides the negative ones.
+    axes = _leading_axes(total.values, min(count, width), noise_floor + 1e-5 * rows, random)
     whitening = _whitening(axes.T @ total.values @ axes, _AXIS_WHITENING, 1 + 1e-5 * rows)
 
-    # The eigenvalues would overstate the spreads, as the axes follow the noise too.
+    # The eigenvalues would overstate the variances, as the axes follow the noise too.
     own = ((described @ axes) ** 2).sum(axis=0, dtype=float)
     total = yield Contribution(
         Kind.MOMENTS, own, sensitivity=1, min_noise=1 / math.sqrt(len(own)), share=0.03
@@ -226,10 +210,10 @@ def _learn_mean(described: np.ndarray) -> Summing[tuple[np.ndarray, float]]:
     width = described.shape[1]
     total = yield Contribution(Kind.MOMENTS, own, 1.4, _USUAL_LENGTH / math.sqrt(width))
     weight = max(1.0, 2 * float(total.values[-1]))
-    mean, doubt = total.values[:-2] / weight, total.noise / weight
+    mean, mean_noise = total.values[:-2] / weight, total.noise / weight
     # The mean's own error moves it away from the rows as much as it lengthens it.
-    variance = 4 * total.values[-2] / weight - mean @ mean + 2 * width * doubt**2
-    return mean.astype(np.float32), float(max(variance, 4 * doubt, 1e-4))
+    variance = 4 * total.values[-2] / weight - mean @ mean + 2 * width * mean_noise**2
+    return mean.astype(np.float32), float(max(variance, 4 * mean_noise, 1e-4))
 
 
 def _leading_axes(

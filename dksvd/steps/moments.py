@@ -1,4 +1,4 @@
-"""Each column's mean and spread, from sums in which one row counts for little.
+"""Each column's mean and standard deviation, from sums in which one row counts for little.
 
 A sum can be bounded only once the column's range is known, and no site may state its least or
 greatest value. So histograms find where most rows lie: first by magnitude, then closer in for
@@ -10,9 +10,10 @@ import math
 import numpy as np
 
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Sum
-from dksvd.engine.site import Site, batch_limit
+from dksvd.engine.rows import batch_limit
+from dksvd.engine.site import Site
 from dksvd.engine.stage import Stage, Summing
-from dksvd.engine.state import State
+from dksvd.engine.state import Census, State
 from dksvd.models.scaler import Moments
 
 _POWERS = 120  # of four, from 4^-59 to 4^60, on each side of zero
@@ -26,18 +27,17 @@ Range = tuple[np.ndarray, np.ndarray]
 
 
 def measure_columns(site: Site, state: State) -> Summing[State]:
-    assert state.census is not None
-    rows, width = state.census.counts.sum(), state.encoding.width
+    rows, width = state[Census].counts.sum(), state.encoding.width
     rate = min(1.0, batch_limit(width) / 4 / rows) if not site.job.epsilon else 1.0
     rate = min(rate, batch_limit(width) / rows)
-    values = site.rows(state, "learning").sample(rate, state.step).raw()
-    expected = rows * rate * (1 - state.census.test_share)
+    values = site.rows(state, "learning").sample(rate, state.step).features()
+    expected = rows * rate * (1 - state[Census].test_share)
 
     numbers = len(state.encoding.columns.numbers)
     moments = yield from measure(values, expected, numbers)
     if site.sites > 1:
         _tell_owner(site, state.encoding.columns.numbers, values[:, :numbers], moments)
-    return state.replace(moments=moments)
+    return state.having(moments)
 
 
 STAGE = Stage("scaling", measure_columns, sums=1 + _MAX_ZOOMS + _MAX_PASSES)
@@ -60,8 +60,8 @@ def _histograms(bins: np.ndarray, present: np.ndarray, size: int, share: float) 
 
 def _full_span(counts: Sum, rows: float) -> Range:
     """The first and last bin with more in it than noise or a stray row could put there."""
-    least = max(6.5 * counts.noise, 0.002 * rows, 1.5 if rows > 100 else 0.5)
-    full = counts.values >= np.minimum(least, counts.values.max(axis=1, keepdims=True))
+    floor = max(6.5 * counts.noise, 0.002 * rows, 1.5 if rows > 100 else 0.5)
+    full = counts.values >= np.minimum(floor, counts.values.max(axis=1, keepdims=True))
     return full.argmax(axis=1), full.shape[1] - 1 - full[:, ::-1].argmax(axis=1)
 
 
@@ -83,8 +83,8 @@ def _ranges(values: np.ndarray, rows: float) -> Summing[Range]:
     if 30 * counts.noise > rows:
         # Bins that the noise hides may hold much of a column, and on either side of zero.
         partial = _within(counts, first, last) < 0.8 * rows
-        reach = np.maximum(-low, high)
-        low, high = np.where(partial, -reach, low), np.where(partial, reach, high)
+        radius = np.maximum(-low, high)
+        low, high = np.where(partial, -radius, low), np.where(partial, radius, high)
 
     narrow = np.flatnonzero((last - first <= 1) & (low * high > 0))
     for _ in range(_MAX_ZOOMS):
@@ -105,33 +105,37 @@ def _ranges(values: np.ndarray, rows: float) -> Summing[Range]:
 
 
 def _moments(values: np.ndarray, span: Range, rows: float) -> Summing[Moments]:
-    """Sums of values clipped to a range, which is narrowed while the noise hides their spread."""
-    middle, reach = (span[0] + span[1]) / 2, (span[1] - span[0]) / 2
-    mean, spread, present = middle.copy(), np.zeros_like(middle), np.ones_like(middle)
-    unsure = np.flatnonzero(reach > 0)
+    """Sums of values clipped to a range, which is narrowed while the noise hides their variance."""
+    middle, radius = (span[0] + span[1]) / 2, (span[1] - span[0]) / 2
+    mean, std, present = middle.copy(), np.zeros_like(middle), np.ones_like(middle)
+    unsure = np.flatnonzero(radius > 0)
     for _ in range(_MAX_PASSES):
         if not len(unsure):
             break
-        unit = np.clip((values[:, unsure] - middle[unsure]) / reach[unsure], -1, 1)
+        unit = np.clip((values[:, unsure] - middle[unsure]) / radius[unsure], -1, 1)
         known = ~np.isnan(unit)
         unit[~known] = 0
         sums = np.stack([known.sum(axis=0), unit.sum(axis=0), np.einsum("ij,ij->j", unit, unit)])
-        bound = math.sqrt(sums.size)
-        total = yield Contribution(Kind.MOMENTS, sums, bound, min_noise=1, share=0.4 / _MAX_PASSES)
+        sensitivity = math.sqrt(sums.size)
+        total = yield Contribution(
+            Kind.MOMENTS, sums, sensitivity, min_noise=1, share=0.4 / _MAX_PASSES
+        )
         count = np.maximum(total.values[0], 1)
         first = np.clip(total.values[1] / count, -1, 1)
-        doubt = total.noise / count
-        variance = np.clip(total.values[2] / count - first**2, doubt, np.maximum(1, doubt))
+        variance_noise = total.noise / count
+        variance = np.clip(
+            total.values[2] / count - first**2, variance_noise, np.maximum(1, variance_noise)
+        )
         variance[(variance < 1e-9) | (count < (MIN_SUPPORT if total.noise else 0))] = 0
-        mean[unsure] = middle[unsure] + first * reach[unsure]
-        spread[unsure] = np.sqrt(variance) * reach[unsure]
+        mean[unsure] = middle[unsure] + first * radius[unsure]
+        std[unsure] = np.sqrt(variance) * radius[unsure]
         present[unsure] = np.minimum(count / rows, 1)
 
-        shrink = 4 * np.sqrt(variance + 2 * doubt)
-        hidden = (variance < 20 * doubt) & (shrink < 0.8)
+        shrink = 4 * np.sqrt(variance + 2 * variance_noise)
+        hidden = (variance < 20 * variance_noise) & (shrink < 0.8)
         unsure = unsure[hidden]
-        middle[unsure], reach[unsure] = mean[unsure], reach[unsure] * shrink[hidden]
-    return Moments(mean=mean, spread=spread, present=present)
+        middle[unsure], radius[unsure] = mean[unsure], radius[unsure] * shrink[hidden]
+    return Moments(mean=mean, std=std, present=present)
 
 
 def _tell_owner(site: Site, names: tuple[str, ...], values: np.ndarray, all_sites: Moments) -> None:
@@ -140,16 +144,16 @@ def _tell_owner(site: Site, names: tuple[str, ...], values: np.ndarray, all_site
         return
     count = (~np.isnan(values)).sum(axis=0)
     mean = np.nansum(values, axis=0, dtype=float) / np.maximum(count, 1)
-    spread = np.sqrt(np.nansum((values - mean) ** 2, axis=0) / np.maximum(count, 1))
-    usual, usual_spread = all_sites.mean[: len(names)], all_sites.spread[: len(names)]
-    off = np.abs(mean - usual) / np.where(usual_spread > 0, usual_spread, np.inf)
-    odd = (count >= 20) & ((off > 2) | ((off > 0.7) & (spread < 0.1 * usual_spread)))
+    std = np.sqrt(np.nansum((values - mean) ** 2, axis=0) / np.maximum(count, 1))
+    usual, usual_std = all_sites.mean[: len(names)], all_sites.std[: len(names)]
+    off = np.abs(mean - usual) / np.where(usual_std > 0, usual_std, np.inf)
+    odd = (count >= 20) & ((off > 2) | ((off > 0.7) & (std < 0.1 * usual_std)))
     for column in np.flatnonzero(odd)[np.argsort(-off[odd])][:5]:
         site.tell_owner(
-            f"Column {names[column]!r} is {mean[column]:.4g} ± {spread[column]:.3g} here but "
-            f"{usual[column]:.4g} ± {usual_spread[column]:.3g} in the federation. Check its unit, "
+            f"Column {names[column]!r} is {mean[column]:.4g} ± {std[column]:.3g} here but "
+            f"{usual[column]:.4g} ± {usual_std[column]:.3g} in the federation. Check its unit, "
             "and declare any code for a missing value with --missing."
         )
     lacking = (count < 0.1 * len(values)) & (all_sites.present[: len(names)] > 0.5)
-    for column in np.flatnonzero(lacking & (usual_spread > 0))[:5]:
+    for column in np.flatnonzero(lacking & (usual_std > 0))[:5]:
         site.tell_owner(f"Column {names[column]!r} is nearly empty here, but not elsewhere.")

@@ -81,9 +81,9 @@ def _common_names(site: Site, columns: dict[int, str]) -> Summing[list[Name]]:
         sketch[iblt.cells(name, width, _SELECTED)] += _VOTE
     for name, rows in thin.items():
         sketch[iblt.cells(name, width, _THIN)] += rows
-    # The bound holds even if all of a row's names share their cells.
-    bound = 0 if job.epsilon else len(columns) * HASHES**0.5
-    total = yield Contribution(Kind.NAME_COUNTS, sketch, bound, min_noise=1.2, share=0)
+    # The sensitivity holds even if all of a row's names share their cells.
+    sensitivity = 0 if job.epsilon else len(columns) * HASHES**0.5
+    total = yield Contribution(Kind.NAME_COUNTS, sketch, sensitivity, min_noise=1.2, share=0)
 
     def estimate(name: Name, domain: bytes) -> float:
         return total.values[iblt.cells(name, width, domain)].min()

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
         AuditLog(args.folder).record("approved", code=args.code)
         show(args.json, {"approved": args.code}, [f"Job {args.code} may run once."])
         return
-    jobs = {proposal.code: proposal for proposal in approvals.pending()}
+    jobs = approvals.pending()
     lines = [f"{code}  {job.model_dump_json(exclude_defaults=True)}" for code, job in jobs.items()]
     fields = {code: job.model_dump(mode="json") for code, job in jobs.items()}
     show(args.json, {"pending": fields}, lines or ["No job is waiting."])

@@ -7,8 +7,7 @@ from dksvd.audit.run import Audit, audit
 from dksvd.audit.verdict import Match
 from dksvd.audit.views import VIEWS
 from dksvd.data.table import SiteTables
-from dksvd.engine.job import make_job
-from dksvd.simulation.sites import federate
+from dksvd.methods import make_job
 from dksvd_cli import options
 from dksvd_cli.output import progress_bar, show, table_lines
 from dksvd_cli.site_files import add_site_file_options, load_sites
@@ -25,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     job = make_job(**options.job_settings(args))
     sites = load_sites(args, job)
     with progress_bar() as on_progress:
-        result = audit(sites, job, federate, on_progress)
+        result = audit(sites, job, on_progress)
     verdict, by_site = result.verdict, _found_by_site(result, sites)
     fields = {"rows_found": len(verdict.found), "found_by_site": by_site, "blind": verdict.blind}
     fields |= result.model_dump(exclude={"verdict"}) | verdict.model_dump(exclude={"found"})

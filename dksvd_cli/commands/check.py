@@ -3,7 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from coordinator.preflight import check
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from dksvd.pki.roster import COORDINATOR
 from dksvd_cli import options

@@ -33,5 +33,5 @@ def run(args: argparse.Namespace) -> None:
                 errors[method] = compare(sites, model, on_progress)
     rows = [[_METHODS[m], *(f"{e:.1%}" for e in found.values())] for m, found in errors.items()]
     head = [f"error on {len(test_x)} test digits", "sites alone", "federated", "pooled"]
-    closing = "Federated, no row left its site, and what did was masked and blurred."
+    closing = "Federated, no row left its site, and what did was masked and noisy."
     show(args.json, errors, [*table_lines([head, *rows]), "", closing])

@@ -2,7 +2,7 @@ import argparse
 import time
 from pathlib import Path
 
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.simulation.federation import fit
 from dksvd_cli import options

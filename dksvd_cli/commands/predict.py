@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from scipy.special import softmax
 
 from dksvd.data.columns import column_texts, need_column
 from dksvd.data.table import Table
 from dksvd.files.predictions import write_predictions
 from dksvd.files.source import BLOCK_CELLS
 from dksvd.files.tables import stream_table
-from dksvd.models.dictionary import softmax
 from dksvd.pipeline.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
             names = (need_column(table, name, "--id") for name in args.id)
             ids = [table.written.get(name) or column_texts(table, name) for name in names]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
-            yield [*copied, classes[logits.argmax(axis=1)]], softmax(logits)
+            yield [*copied, classes[logits.argmax(axis=1)]], softmax(logits, axis=1)
             rows += len(table)
             unseen.update(model.unseen(table))
 

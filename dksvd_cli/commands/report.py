@@ -3,7 +3,6 @@ from pathlib import Path
 
 from dksvd.base.storage import write_atomically
 from dksvd.pipeline.model import load_model
-from dksvd.report.atoms import describe
 from dksvd.report.page import render
 from dksvd_cli.options import require_writable
 from dksvd_cli.output import show
@@ -16,7 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_writable(args.out, [args.model])
-    model = load_model(args.model)
-    details = describe(model.classifier, model.patches, model.encoding)
-    write_atomically(args.out, render(model, args.model.name, details))
+    write_atomically(args.out, render(load_model(args.model), args.model.name))
     show(args.json, {"report": str(args.out)}, [f"The report is in {args.out}."])

@@ -2,10 +2,10 @@ import argparse
 from pathlib import Path
 
 from coordinator.training import train
-from dksvd.engine.job import make_job
+from dksvd.methods import make_job
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.simulation.comparison import compare
-from dksvd.simulation.sites import federate, run_in_process
+from dksvd.simulation.federation import LocalFederation
 from dksvd_cli import options
 from dksvd_cli.cluster import local_daemons, notices
 from dksvd_cli.output import progress_bar, say
@@ -29,11 +29,11 @@ def run(args: argparse.Namespace) -> None:
     options.require_writable(args.out, args.files)
     sites = load_sites(args, job)
     # Made for daemons too: it finds faults in the files at once, and may quote them.
-    federation = federate(sites, job, _tell)
+    federation = LocalFederation(sites, job, _tell)
     with progress_bar() as on_progress:
         if args.in_process:
             warm_up()
-            model = run_in_process(federation, on_progress)
+            model = federation.run(on_progress)
         else:
             with local_daemons(sites) as folder:
                 try:

@@ -1,10 +1,11 @@
 """Eq. 14: how far apart dictionaries are, as training goes on."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from dksvd.methods.dictionary.dksvd import StackedAtoms
+from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.simulation.federation import LocalFederation
 
 
@@ -16,11 +17,11 @@ def dictionaries(federation: LocalFederation) -> Iterator[np.ndarray]:
     while not federation.first.finished:
         stage = federation.first.stage.name
         federation.step()
-        states: list[Any] = [trainer.state for trainer in federation.trainers.values()]
+        states = [trainer.state for trainer in federation.trainers.values()]
         if stage in ("first atoms", "K-SVD"):
-            yield np.stack([state.classifier.atoms for state in states])
+            yield np.stack([state[DictionaryClassifier].atoms for state in states])
         elif stage == "D-KSVD":
-            yield np.stack([state.memory.stacked for state in states])
+            yield np.stack([state[StackedAtoms].atoms for state in states])
 
 
 def distance(sites: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dksvd.simulation.sites import federate
+from dksvd.simulation.federation import LocalFederation
 from dksvd_cli.paper.distances import dictionaries, follow
 from dksvd_cli.paper.fold import make_folds
 from dksvd_cli.paper.results import Cost, Distances, Errors, Results, Spread
@@ -23,14 +23,14 @@ def run_experiments(x: np.ndarray, y: np.ndarray, setting: Setting, tell: Tell) 
         place = f"Fold {fold.number + 1} of {setting.folds}"
         job, cloud_job = setting.job(fold.number), setting.cloud_job(fold.number)
         tell(f"{place}: centralised D-KSVD and the linear SVM")
-        centralised = federate(fold.sites(1), job)
+        centralised = LocalFederation(fold.sites(1), job)
         path = list(dictionaries(centralised))
         centralised_errors, svm_errors = fold.site_errors(centralised), fold.svm_errors()
 
         for split, found in errors.items():
             tell(f"{place}: cloud D-KSVD, local D-KSVD and cloud K-SVD on the {split} split")
             sites = fold.sites(setting.sites, split)
-            cloud = federate(sites, cloud_job)
+            cloud = LocalFederation(sites, cloud_job)
             if split == "balanced":
                 far, apart = follow(cloud, path)
                 to_centralised.append(far)
@@ -38,8 +38,8 @@ def run_experiments(x: np.ndarray, y: np.ndarray, setting: Setting, tell: Tell) 
             else:
                 cloud.run()
             # As in the paper, it gets as many iterations as D-KSVD has with its warm-up.
-            per_class = federate(
-                sites, cloud_job.replace(method="ksvd", first_classifier="federated")
+            per_class = LocalFederation(
+                sites, setting.cloud_job(fold.number, method="ksvd", first_classifier="federated")
             )
             per_class.run()
             found["centralised D-KSVD"].append(centralised_errors)

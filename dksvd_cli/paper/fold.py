@@ -10,10 +10,9 @@ from sklearn.svm import LinearSVC
 
 from dksvd.data.partition import partition
 from dksvd.data.table import SiteTables, table_from_arrays
-from dksvd.engine.job import Job
+from dksvd.methods import Method
 from dksvd.pipeline.model import Model, make_model
 from dksvd.simulation.federation import LocalFederation, fit
-from dksvd.simulation.sites import federate, run_in_process
 from dksvd_cli.paper.results import Cost
 from dksvd_cli.paper.setting import DIGITS, FOLDS, SPLITS, Setting
 
@@ -47,9 +46,9 @@ class Fold:
     def site_errors(self, federation: LocalFederation) -> np.ndarray:
         """(sites, digits + 1): each site classifies all test rows with its own dictionary."""
         trainers = federation.trainers.values()
-        return np.array([self.errors(make_model(own.site.job, own.state)) for own in trainers])
+        return np.array([self.errors(make_model(federation.job, own.state)) for own in trainers])
 
-    def local_errors(self, sites: Sites, job: Job) -> np.ndarray:
+    def local_errors(self, sites: Sites, job: Method) -> np.ndarray:
         return np.array([self.errors(fit(table, job)) for table, _ in sites.values()])
 
     def svm_errors(self) -> np.ndarray:
@@ -57,10 +56,10 @@ class Fold:
         svm = LinearSVC(random_state=self.number).fit(normalize(self.x), self.y)
         return self._errors(svm.predict(normalize(self.x_test)))[None]
 
-    def cost(self, sites: Sites, job: Job) -> Cost:
+    def cost(self, sites: Sites, job: Method) -> Cost:
         """A run's error, averaged over the sites, and what it took."""
-        federation = federate(sites, job)
-        run = run_in_process(federation).run
+        federation = LocalFederation(sites, job)
+        run = federation.run().run
         assert run is not None
         return Cost(
             error=self.site_errors(federation)[:, -1].mean(),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dksvd.base.records import Record
-from dksvd.engine.job import Job, make_job
+from dksvd.methods import Method, make_job
 
 DIGITS = ("0", "1", "2", "3", "4")
 FOLDS = 5
@@ -26,7 +26,7 @@ class Setting(Record):
     folds: int = FOLDS  # how many of them are run
     rows: int | None = None  # a sample of the database, in place of all of it
 
-    def job(self, fold: int, **changes: Any) -> Job:
+    def job(self, fold: int, **changes: Any) -> Method:
         """D-KSVD on all the rows given. Jobs of one fold start from the same atoms."""
         options = self.model_dump(exclude={"sites", "gossip_rounds", "folds", "rows"}) | {
             "method": "dksvd",
@@ -42,8 +42,8 @@ class Setting(Record):
         }
         return make_job(**options | changes)
 
-    def cloud_job(self, fold: int) -> Job:
-        return self.job(fold, consensus="gossip", gossip_rounds=self.gossip_rounds)
+    def cloud_job(self, fold: int, **changes: Any) -> Method:
+        return self.job(fold, consensus="gossip", gossip_rounds=self.gossip_rounds, **changes)
 
 
 FULL = Setting()

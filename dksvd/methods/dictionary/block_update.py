@@ -5,99 +5,115 @@ full at once, so each goes part of the way.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, clip_factors, whole_run
-from dksvd.engine.job import Job
+from dksvd.aggregation.contribution import Contribution, Kind, clip_factors, repetition_factor
+from dksvd.aggregation.layout import Layout
 from dksvd.engine.stage import Summing
+from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
 
-USUAL_STRIDE = 0.7
-_ROW_BOUND = 0.5  # ‖x‖·‖r‖ is at most this for a unit row coded by orthogonal atoms
-_ENERGY_SCALE = 0.25
-USAGE_SHARE = 0.1
-# A site that holds all but one of an atom's rows is left with that row's pull, alike at each step.
-# This keeps the average of a run about 30° off it.
-_AVERAGING_GAIN = math.sqrt(3)
+STEP_SIZE = 0.7  # the part of its power step that an atom usually takes
+USAGE_SHARE = 0.1  # of a step's privacy budget
+_SENSITIVITY = 0.5  # ‖x‖·‖r‖ is at most this for a unit row that is coded by orthogonal atoms
+_ENERGY_SCALE = 0.25  # so that the squared coefficients add little to the sensitivity
+_RESIDUAL_ROUNDING = 1e-3  # the kernel's squared residual may be too low by so much
+# A site that holds all but one of an atom's rows is left with that row's gradient, which is alike
+# at each step. This keeps the average of a run about 30° off it.
+_MAX_AVERAGING_GAIN = math.sqrt(3)
+_REVIVAL_DISTANCE = 0.3  # near enough to a used atom to take over some of its rows
+_SKIP_DISTANCE = 0.05  # enough to change the codes, and little enough to lose no progress
 
 
 @dataclass(frozen=True)
 class Batch:
-    """What all sites know of the rows in a step."""
+    """One site's coded rows in a step, and what all sites know of the step."""
 
-    rows: float  # expected in the whole federation
-    passes: float  # times that the stage sums each row
-    stride: float = USUAL_STRIDE  # how much of its power step an atom takes
+    dictionary: Dictionary
+    rows: np.ndarray
+    codes: Codes
+    layout: Layout
+    expected_rows: float  # in the whole federation
+    passes: float  # the times that the stage sums each row
 
     @property
-    def most(self) -> float:
-        """Safe above the rows at any one site, whatever the sampling and the count's noise."""
-        return 2 * self.rows + 4096
+    def max_rows(self) -> float:
+        """Safely above the rows at any one site, whatever the sampling and the count's noise."""
+        return 2 * self.expected_rows + 4096
 
 
 @dataclass(frozen=True)
 class Usage:
     supported: np.ndarray  # whether enough rows use each atom for it to be summed
-    loss: float  # mean over the federation's rows
+    loss: float  # the mean over the federation's rows
 
 
 def count_usage(
-    job: Job, codes: Codes, active: np.ndarray, losses: np.ndarray, atoms: int, batch: Batch
+    job: DictionaryMethod, batch: Batch, active: np.ndarray, losses: np.ndarray
 ) -> Summing[Usage]:
     """Sum how many rows use each atom, and the rows' losses, each within 0 to 1.
 
     active (rows, groups) marks the codes that will count in the sum that follows.
     """
-    row, group = np.nonzero(active)
+    codes, (row, group) = batch.codes, np.nonzero(active)
     used = codes.value[row, group] != 0
-    most = codes.value.shape[2] * min(2, codes.value.shape[1])
+    # A row counts in full for the atoms of two classes: its own, and the nearest rival.
+    max_uses = codes.value.shape[2] * min(2, codes.value.shape[1])
     lengths = np.sqrt(np.bincount(row, used.sum(axis=1), len(active)))
-    weights = used * clip_factors(lengths, math.sqrt(most))[row, None]
+    weights = used * clip_factors(lengths, math.sqrt(max_uses))[row, None]
+    atoms = len(batch.dictionary.atoms)
     counts = np.bincount(codes.index[row, group].ravel(), weights.ravel(), atoms)
-    values = np.append(counts, [len(losses), np.clip(losses, 0, 1).sum(dtype=float)])
-    bound, blur = math.sqrt(most + 2), whole_run(batch.passes)
-    total = yield Contribution(Kind.USAGE, values, bound, blur, USAGE_SHARE, batch.most)
-    least = MIN_SUPPORT + min(total.noise, 2) if job.protected else 0.01
-    return Usage(total.values[:-2] >= least, max(0, total.values[-1]) / max(1, total.values[-2]))
+    total = yield Contribution(
+        Kind.USAGE,
+        np.append(counts, [len(losses), np.clip(losses, 0, 1).sum(dtype=float)]),
+        sensitivity=math.sqrt(max_uses + 2),
+        min_noise=repetition_factor(batch.passes),
+        share=USAGE_SHARE,
+        max_rows=batch.max_rows,
+        preliminary=True,
+    )
+    rows, loss = total.values[atoms:]
+    return Usage(job.safeguards.supported(total)[:atoms], max(0, loss) / max(1, rows))
 
 
 def block_update(
-    job: Job,
-    dictionary: Dictionary,
-    rows: np.ndarray,
-    codes: Codes,
-    batch: Batch,
-    random: np.random.Generator,
+    job: DictionaryMethod, batch: Batch, random: np.random.Generator, step_size: float = STEP_SIZE
 ) -> Summing[tuple[np.ndarray, float]]:
     """The next atoms, and the mean squared residual under the present ones."""
-    atoms, weight = dictionary.atoms, np.ones_like(codes.residual)
-    usage = yield from count_usage(job, codes, weight > 0, codes.residual[:, 0], len(atoms), batch)
+    dictionary, codes, atoms = batch.dictionary, batch.codes, batch.dictionary.atoms
+    usage = yield from count_usage(job, batch, np.ones_like(codes.residual), codes.residual[:, 0])
     squares = codes.value**2
-    if job.protected:
-        # The margin covers the rounding in the kernel's residual.
-        pulls = squares.sum(axis=2) * (codes.residual + 1e-3)
-        energies = _ENERGY_SCALE**2 * (squares**2).sum(axis=2)
-        weight = clip_factors(np.sqrt(pulls + energies), _ROW_BOUND)
+    squared_lengths = squares.sum(axis=2) * (codes.residual + _RESIDUAL_ROUNDING)
+    squared_lengths += _ENERGY_SCALE**2 * (squares**2).sum(axis=2)
+    weight = job.safeguards.clip_factors(np.sqrt(squared_lengths), _SENSITIVITY)
     energy = codes.per_atom(squares * weight[:, :, None], len(atoms)).astype(np.float32)[:, None]
-    pull = dictionary.gradient(rows, codes, weight)
-    # Fixed gossip rounds leave the sites' atoms apart. Sending them along draws them together.
-    drift = atoms if job.gossip_rounds or job.first_classifier == "local" else None
-    if drift is not None:
-        pull += energy / batch.stride * drift
+    gradient = dictionary.gradient(batch.rows, codes, weight)
+    # In the paper's variants the sites' atoms differ. Sending them along draws them together.
+    sends_atoms = job.gossip_rounds or job.first_classifier == "local"
+    if sends_atoms:
+        gradient += energy / step_size * atoms
 
-    values = np.hstack([pull, _ENERGY_SCALE * energy])[usage.supported]
-    blur = _ROW_BOUND / math.sqrt(values.shape[1]) * whole_run(batch.passes, _AVERAGING_GAIN)
-    most = batch.most * (1 if job.protected else 1024)  # unclipped codes can be long
-    total = yield Contribution(Kind.ATOMS, values, _ROW_BOUND, blur, 1 - USAGE_SHARE, most)
+    values = np.hstack([gradient, _ENERGY_SCALE * energy])[usage.supported]
+    growth = repetition_factor(batch.passes, _MAX_AVERAGING_GAIN)
+    total = yield Contribution(
+        Kind.ATOMS,
+        values,
+        _SENSITIVITY,
+        min_noise=_SENSITIVITY / math.sqrt(values.shape[1]) * growth,
+        share=1 - USAGE_SHARE,
+        max_rows=batch.max_rows * job.profile.unclipped_headroom,
+        iterative=True,
+        layouts=(replace(batch.layout, updated=np.flatnonzero(usage.supported)),),
+    )
 
     moved, updated = total.values[:, :-1], atoms.copy()
-    if drift is None:
+    if not sends_atoms:
         # An atom whose rows weigh little against the noise moves little.
         damping = 2 * total.noise * math.sqrt(atoms.shape[1]) + 1e-6
-        weighed = np.maximum(total.values[:, -1:], 0) / _ENERGY_SCALE + damping
-        moved = atoms[usage.supported] + moved * (batch.stride / weighed)
+        energies = np.maximum(total.values[:, -1:], 0) / _ENERGY_SCALE + damping
+        moved = atoms[usage.supported] + moved * (step_size / energies)
     updated[usage.supported] = unit_rows(moved)
     return _revive(updated, dictionary.starts, usage.supported, random), usage.loss
 
@@ -110,11 +126,13 @@ def _revive(
         members = np.arange(starts[group], starts[group + 1])
         idle, busy = members[~supported[members]], members[supported[members]]
         if len(busy):
-            atoms[idle] = near(atoms[random.choice(busy, len(idle))], 0.3, random)
+            atoms[idle] = perturb(atoms[random.choice(busy, len(idle))], random, _REVIVAL_DISTANCE)
     return atoms
 
 
-def near(atoms: np.ndarray, distance: float, random: np.random.Generator) -> np.ndarray:
+def perturb(
+    atoms: np.ndarray, random: np.random.Generator, distance: float = _SKIP_DISTANCE
+) -> np.ndarray:
     """Unit atoms at about this distance from the given ones, in seeded directions."""
     away = random.standard_normal(atoms.shape, np.float32)
     return unit_rows(atoms + away * np.float32(distance / math.sqrt(atoms.shape[1])))

@@ -9,195 +9,178 @@ import numpy as np
 
 from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.aggregation.contribution import Contribution, Kind
+from dksvd.aggregation.layout import Layout
 from dksvd.base.errors import Refusal
 from dksvd.base.limits import MAX_ATOMS, MAX_VALUES
-from dksvd.engine.job import Job
-from dksvd.engine.site import Site, batch_limit
+from dksvd.engine.rows import batch_limit
+from dksvd.engine.site import Site
 from dksvd.engine.stage import Stage, Summing, shared_random
-from dksvd.engine.state import State
-from dksvd.methods.dictionary.block_update import USUAL_STRIDE, Batch, block_update, near
-from dksvd.methods.dictionary.outliers import drops_outliers, fits_own_class
+from dksvd.engine.state import Census, State
+from dksvd.methods.dictionary.block_update import STEP_SIZE, Batch, block_update, perturb
+from dksvd.methods.dictionary.layouts import atom_layout
+from dksvd.methods.dictionary.options import PAPER_ATOMS_PER_CLASS, PAPER_SPARSITY, DictionaryMethod
+from dksvd.methods.dictionary.outliers import fits_own_class
 from dksvd.methods.dictionary.per_atom import per_atom_update
 from dksvd.models.dictionary import DictionaryClassifier
-from dksvd.models.scaler import Scaler, likely_scaling, make_scaler
-from dksvd.steps.census import least_class
+from dksvd.models.scaler import Moments, Scaler, make_scaler
 
-SCHEDULES = {"block": block_update, "per-atom": per_atom_update}
-_MIN_USERS = 48  # of the average atom, in a thinned warm-up
-_ROWS_PER_ATOM = 8  # support: with fewer, atoms would come to resemble single rows
+_USUAL_ROWS_PER_ATOM = 8  # with fewer, a dictionary learns its rows and not their class
+_ROWS_PER_NOISE_LENGTH = 14  # under --epsilon, an atom needs more rows the longer its noise is
+_FEATURES_PER_COEFFICIENT = 5  # with more coefficients, any class's atoms would fit any row
+_START_DISTANCE = 0.5  # of the first atoms from their class's mean
+_START_BUDGET, WARM_UP_BUDGET = 0.03, 0.3  # beside 1 for a method's main stage
 
 
 @dataclass(frozen=True)
 class Shape:
     scaler: Scaler
-    sizes: np.ndarray  # atoms for each class
+    sizes: np.ndarray  # the atoms of each class
     sparsity: int
     code_penalty: float = 0.0
     order_recursive: bool = False
 
 
-def share_atoms(job: Job, state: State, each: int | np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Atoms for each class: --atoms split evenly, or else each, as far as its rows allow."""
-    assert state.census is not None
-    counts = state.census.counts
-    learned = counts >= least_class(job, state.census.noise)
+def share_atoms(
+    job: DictionaryMethod, state: State, wanted: int | np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """Atoms for each class: --atoms split evenly, or else those wanted, if its rows allow."""
+    learned = state[Census].learned
     classes = int(learned.sum())
-    if job.atoms is not None and job.atoms < classes:
+    if job.atoms is None:
+        rows_per_atom = float(_USUAL_ROWS_PER_ATOM)
+        if job.epsilon:
+            noise = noise_multiplier(job.epsilon, job.delta) * math.sqrt(len(state[Moments].mean))
+            rows_per_atom = max(rows_per_atom, _ROWS_PER_NOISE_LENGTH * noise)
+        sizes = np.minimum(wanted, MAX_ATOMS // classes)
+    elif job.atoms < classes:
         raise Refusal(f"--atoms is {job.atoms}, but each of the {classes} classes needs one")
-    even = np.minimum(each, MAX_ATOMS // classes)
-    if job.epsilon:
-        # An atom needs more rows the longer its noise is.
-        assert state.moments is not None
-        noise = noise_multiplier(job.epsilon, job.delta) * math.sqrt(len(state.moments.mean))
-        even = np.clip(rows // (14 * noise), 1, even)
-    if job.atoms:
-        even = job.atoms // classes + (np.cumsum(learned) <= job.atoms % classes)
-    if job.protected or job.atoms is None:
-        even = np.minimum(even, np.maximum(1, rows // _ROWS_PER_ATOM))
-    return np.where(learned, even, 0).astype(np.int64)
+    else:
+        rows_per_atom = job.profile.min_rows_per_atom
+        sizes = job.atoms // classes + (np.cumsum(learned) <= job.atoms % classes)
+    if rows_per_atom:
+        sizes = np.clip(rows // rows_per_atom, 1, np.maximum(sizes, 1))
+    return np.where(learned, sizes, 0).astype(np.int64)
 
 
-def chosen_scaler(job: Job, state: State) -> Scaler:
-    assert state.moments is not None
-    scaling = likely_scaling(state.moments) if job.scaling == "auto" else job.scaling
-    return make_scaler(state.moments, scaling)
-
-
-def usual_shape(job: Job, state: State) -> Shape:
-    """The paper's 100 atoms a class and sparsity 10, or fewer for few features or rows."""
-    assert state.census is not None
-    scaler = chosen_scaler(job, state)
-    sizes = share_atoms(job, state, 100, state.census.training)
-    sparsity = job.sparsity or int(np.clip(min(scaler.width // 5, sizes.max() // 2), 1, 10))
-    return Shape(scaler, sizes, sparsity)
-
-
-def describe(job: Job, state: State, classifier: DictionaryClassifier) -> State:
-    """Say what was chosen, and which classes could not be learned."""
-    atoms, sizes = len(classifier.atoms), classifier.sizes
-    cut = f" (the rows do not support {job.atoms:,})" if job.atoms and atoms < job.atoms else ""
-    state = state.noting(
-        f"Using {atoms:,} atoms{cut}, sparsity {classifier.sparsity} and scaling "
-        f"'{classifier.scaler.scaling}'."
-    )
-    unlearned = [
-        name for name, size in zip(state.encoding.classes, sizes, strict=False) if not size
-    ]
-    if unlearned:
-        state = state.noting(
-            f"Too few rows to learn from, so never predicted: class {', '.join(unlearned)}."
-        )
-    return state
+def paper_shape(job: DictionaryMethod, state: State) -> Shape:
+    """The paper's atoms and sparsity, or fewer for few features or rows."""
+    scaler = make_scaler(state[Moments], job.scaling)
+    sizes = share_atoms(job, state, PAPER_ATOMS_PER_CLASS, state[Census].training)
+    fitting = min(scaler.width // _FEATURES_PER_COEFFICIENT, sizes.max() // 2)
+    return Shape(scaler, sizes, job.sparsity or int(np.clip(fitting, 1, PAPER_SPARSITY)))
 
 
 def class_rates(state: State, sizes: np.ndarray, rows: float) -> np.ndarray:
     """Sampling rates that give about so many rows in all, shared among classes as the atoms are."""
-    assert state.census is not None
-    counts = np.maximum(state.census.training, 1)
+    counts = np.maximum(state[Census].training, 1)
     rates = np.ones(len(sizes)) if counts.sum() <= rows else rows * sizes / sizes.sum() / counts
     return np.where(sizes > 0, np.minimum(rates, 1), 0)
 
 
-def means_batch(job: Job, width: int) -> float:
-    """Rows enough for a mean. Under --epsilon, only more rows can outweigh the noise."""
-    return batch_limit(width) / (1 if job.epsilon else 4)
-
-
-def first_atoms(site: Site, state: State, shape: Shape) -> Summing[DictionaryClassifier]:
+def first_atoms(
+    job: DictionaryMethod, make_shape: Callable[[State], Shape], site: Site, state: State
+) -> Summing[State]:
     """Each class's mean plus seeded noise. No row is ever made an atom."""
-    assert state.census is not None
+    shape = make_shape(state)
     sizes, width = shape.sizes, shape.scaler.width
     if sizes.sum() * width > MAX_VALUES:
         raise Refusal(f"atoms × features is over the limit of {MAX_VALUES:,}: lower --atoms")
-    rates = class_rates(state, sizes, means_batch(site.job, width))
+    rates = class_rates(state, sizes, job.profile.mean_batch_share * batch_limit(width))
     rows = site.rows(state, "train").sample(rates, state.step)
-    scaled, learned = rows.scaled(shape.scaler), np.flatnonzero(sizes)
+    scaled, learned = rows.extracted(shape.scaler), np.flatnonzero(sizes)
     sums = np.stack([scaled[rows.labels == label].sum(axis=0, dtype=float) for label in learned])
-    total = yield Contribution(
-        Kind.CLASS_MEANS, sums, sensitivity=1, min_noise=1 / math.sqrt(width)
-    )
+    layout = Layout(shape.scaler, series="class means")
+    total = yield Contribution(Kind.CLASS_MEANS, sums, 1, 1 / math.sqrt(width), layouts=(layout,))
     # Rows that lie all round the origin have a short mean, which says little about their atoms.
-    expected = np.maximum(rates * state.census.training, 1)[learned, None]
+    expected = np.maximum(rates * state[Census].training, 1)[learned, None]
     means = total.values / np.maximum(np.linalg.norm(total.values, axis=1)[:, None], expected / 2)
     means = np.repeat(means, sizes[learned], axis=0)
-    return DictionaryClassifier(
-        scaler=shape.scaler,
-        atoms=near(means, 0.5, shared_random(site.job, state)),
+    classifier = DictionaryClassifier(
+        extractor=shape.scaler,
+        atoms=perturb(means, shared_random(job, state), _START_DISTANCE),
         sizes=sizes,
         sparsity=shape.sparsity,
         code_penalty=shape.code_penalty,
         order_recursive=shape.order_recursive,
     )
-
-
-def start_stage(shape: Callable[[Job, State], Shape] = usual_shape) -> Stage:
-    def start(site: Site, state: State) -> Summing[State]:
-        classifier = yield from first_atoms(site, state, shape(site.job, state))
-        return describe(site.job, state.replace(classifier=classifier), classifier)
-
-    return Stage("first atoms", start, budget=0.03)
-
-
-def iterate(
-    site: Site,
-    state: State,
-    repeats: int,
-    rows: float,
-    thinning: float,
-    stride: float = USUAL_STRIDE,
-    screened: int = 0,
-) -> Summing[State]:
-    """Code each row with its own class's atoms (eq. 13), then update them."""
-    assert state.classifier is not None and state.census is not None
-    classifier, job = state.classifier, site.job
-    rates = class_rates(state, classifier.sizes, min(rows, batch_limit(classifier.atoms.shape[1])))
-    batch = site.rows(state, "train").sample(rates, state.step)
-    scaled, labels = batch.scaled(classifier.scaler), batch.labels
-    sparsity = math.ceil(classifier.sparsity / thinning)
-    if drops_outliers(job) and state.iteration >= repeats - screened:
-        kept = fits_own_class(classifier, scaled, labels, sparsity)
-        scaled, labels = scaled[kept], labels[kept]
-    codes = classifier.dictionary.code_own(scaled, labels, sparsity)
-    size = Batch(rates @ state.census.counts, repeats * rates.max(), stride)
-    atoms, loss = yield from SCHEDULES[job.schedule](
-        job, classifier.dictionary, scaled, codes, size, shared_random(job, state)
-    )
-    return state.replace(classifier=classifier.replace(atoms=atoms)).charting(
-        "K-SVD residual", loss
+    cut = f" (the rows do not support {job.atoms:,})" if sizes.sum() < (job.atoms or 0) else ""
+    return state.having(classifier).noting(
+        f"Using {sizes.sum():,} atoms{cut}, sparsity {shape.sparsity} and scaling "
+        f"'{shape.scaler.scaling}'."
     )
 
 
-def shake(job: Job, state: State) -> State:
-    """In place of a skipped step: move the atoms, so that the next sum is not the same sum."""
-    assert state.classifier is not None
-    atoms = near(state.classifier.atoms, 0.05, shared_random(job, state))
-    return state.replace(classifier=state.classifier.replace(atoms=atoms))
+def start_stage(job: DictionaryMethod, make_shape: Callable[[State], Shape]) -> Stage:
+    return Stage("first atoms", partial(first_atoms, job, make_shape), budget=_START_BUDGET)
 
 
-def sums_per_step(job: Job, atoms: int) -> int:
+@dataclass(frozen=True)
+class ClassKSVD:
+    """Iterations of K-SVD on each class's own rows."""
+
+    job: DictionaryMethod
+    repeats: int
+    batch_rows: float = math.inf  # in the whole federation
+    # This divides the sparsity. With few atoms a row, each atom comes to look like its class. With
+    # many, atoms become strokes that all classes share.
+    sparsity_divisor: float = 1
+    step_size: float = STEP_SIZE
+    screened: int = 0  # the last so many iterations leave outliers out, at some cost in time
+
+    def step(self, site: Site, state: State) -> Summing[State]:
+        """Code each row with its own class's atoms (eq. 13), then update them."""
+        job, classifier = self.job, state[DictionaryClassifier]
+        dictionary, scaler = classifier.dictionary, classifier.extractor
+        rates = class_rates(
+            state, classifier.sizes, min(self.batch_rows, batch_limit(scaler.width))
+        )
+        rows = site.rows(state, "train").sample(rates, state.step)
+        scaled, labels = rows.extracted(scaler), rows.labels
+        sparsity = math.ceil(classifier.sparsity / self.sparsity_divisor)
+        if job.profile.drops_outliers and state.iteration >= self.repeats - self.screened:
+            kept = fits_own_class(classifier, scaled, labels, sparsity)
+            scaled, labels = scaled[kept], labels[kept]
+        batch = Batch(
+            dictionary,
+            scaled,
+            dictionary.code_own(scaled, labels, sparsity),
+            atom_layout("K-SVD", scaler, dictionary, sparsity),
+            expected_rows=rates @ state[Census].counts,
+            passes=self.repeats * rates.max(),
+        )
+        atoms, loss = yield from update_atoms(job, state, batch, self.step_size)
+        return state.having(classifier.replace(atoms=atoms)).charting("K-SVD residual", loss)
+
+    def stage(self, state: State, budget: float = 1.0) -> Stage:
+        classifier = state.get(DictionaryClassifier)
+        sums = sums_per_step(self.job, int(classifier.sizes.max()) if classifier else 0)
+        return Stage("K-SVD", self.step, self.repeats, budget, sums, partial(skip_update, self.job))
+
+
+def safe_divisor(job: DictionaryMethod, state: State, wanted: float) -> float:
+    """A divisor of the sparsity that leaves the average atom enough users."""
+    classifier = state.get(DictionaryClassifier)
+    if not classifier or not job.profile.min_users_per_atom:
+        return wanted
+    users = state[Census].training.sum() * classifier.sparsity / len(classifier.atoms)
+    return float(np.clip(users / job.profile.min_users_per_atom, 1, wanted))
+
+
+def update_atoms(
+    job: DictionaryMethod, state: State, batch: Batch, step_size: float = STEP_SIZE
+) -> Summing[tuple[np.ndarray, float]]:
+    if job.schedule == "per-atom":
+        return per_atom_update(job, batch, shared_random(job, state))
+    return block_update(job, batch, shared_random(job, state), step_size)
+
+
+def sums_per_step(job: DictionaryMethod, atoms: int) -> int:
     return 1 + (atoms * job.power_steps if job.schedule == "per-atom" else 1)
 
 
-def ksvd_stage(
-    job: Job,
-    state: State,
-    repeats: int,
-    rows: float = math.inf,
-    budget: float = 1.0,
-    thinning: float = 1,
-    screened: int = 0,
-) -> Stage:
-    """Iterations of per-class K-SVD on state.classifier, each on about so many rows.
-
-    thinning divides the sparsity. With few atoms a row, each atom comes to look like its class;
-    with many, atoms become strokes that all classes share. But a thinly used atom can settle on one
-    outlying row, so protection keeps enough of the sparsity for each atom to have many users.
-
-    The last `screened` iterations leave outliers out, which takes a code under every class.
-    """
-    if job.protected and state.classifier and state.census:
-        rows_an_atom = state.census.training.sum() / len(state.classifier.atoms)
-        thinning = np.clip(rows_an_atom * state.classifier.sparsity / _MIN_USERS, 1, thinning)
-    sums = sums_per_step(job, int(state.classifier.sizes.max()) if state.classifier else 0)
-    step = partial(iterate, repeats=repeats, rows=rows, thinning=thinning, screened=screened)
-    return Stage("K-SVD", step, repeats, budget, sums, lambda state: thinning, shake)
+def skip_update(job: DictionaryMethod, state: State) -> State:
+    """In place of a skipped step, move the atoms, so that the next sum is not the same sum."""
+    classifier = state[DictionaryClassifier]
+    return state.having(
+        classifier.replace(atoms=perturb(classifier.atoms, shared_random(job, state)))
+    )

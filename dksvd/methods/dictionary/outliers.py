@@ -7,13 +7,8 @@ only the row and the shared classifier, so leaving rows out raises no sum's sens
 
 import numpy as np
 
-from dksvd.engine.job import Job
 from dksvd.models.dictionary import DictionaryClassifier
 
-# At 4, hard rows of overlapping classes are lost as well. At 11, wrong labels are memorised again.
-MAX_LOGIT_GAP = 8.0
-# Where classes outnumber the features, the softmax is sharper and rightly labelled rows trail more.
-CROWDED_MAX_LOGIT_GAP = 15.0
 # This is low enough to catch wrong labels in many features, where all residuals are large.
 _MAX_RESIDUAL_RATIO = 1.35
 # In few features every class fits a row closely, and the ratio of two small residuals says little.
@@ -21,11 +16,6 @@ _RESIDUAL_OFFSET = 0.1
 # A class with far more atoms fits a row better for that reason alone. If it counted as a rival, a
 # rare class would lose most of its rows.
 _MAX_RIVAL_SIZE_RATIO = 2
-
-
-def drops_outliers(job: Job) -> bool:
-    """Under --epsilon the noise bounds what one row can teach, and every row is needed."""
-    return job.protected and not job.epsilon
 
 
 def within_logit_gap(logits: np.ndarray, labels: np.ndarray, max_gap: float) -> np.ndarray:

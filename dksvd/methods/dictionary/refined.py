@@ -1,108 +1,144 @@
-"""The default method: K-SVD for each class, then the dictionaries trained against each other.
+"""K-SVD for each class, and then the dictionaries are trained against each other.
 
-This file sizes the run from the federation's counts and moments. The learning is in contrast.py.
+This file sizes the run from the federation's counts and moments. The learning is in
+discriminative.py. The defaults were chosen on validation rows; docs/methods.md says on which.
 """
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from dksvd.engine.job import Job
-from dksvd.engine.site import batch_limit
+from dksvd.engine.rows import batch_limit
 from dksvd.engine.stage import Stage
-from dksvd.engine.state import State
-from dksvd.methods.dictionary import contrast
-from dksvd.methods.dictionary.class_dictionaries import (
-    Shape,
-    chosen_scaler,
-    ksvd_stage,
-    share_atoms,
-    start_stage,
-)
-from dksvd.methods.dictionary.contrast import Course, contrast_stage
-from dksvd.methods.dictionary.outliers import CROWDED_MAX_LOGIT_GAP, MAX_LOGIT_GAP
+from dksvd.engine.state import Census, State
+from dksvd.methods.dictionary import class_dictionaries
+from dksvd.methods.dictionary.class_dictionaries import WARM_UP_BUDGET, ClassKSVD, Shape
+from dksvd.methods.dictionary.discriminative import Schedule, refining_stage
+from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.methods.dictionary.ridge import ridge_stage
+from dksvd.methods.dictionary.weighing import dictionary_grid
+from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.models.scaler import Moments, make_scaler
 from dksvd.steps.calibration import calibration_stage
 
-Memory = contrast.Memory
+# A class gets twice the root of its rows in atoms, within this range. Every site repeats the work
+# on all atoms at each step, so the top of the range falls for many classes or features.
+_ATOMS_PER_ROOT_OF_ROWS, _MAX_ATOMS_PER_CLASS = 2, (8, 64)
+_MAX_ATOMS, _MAX_ATOM_VALUES = 4096, 2**20
+# The sparsity grows with the root of the features. Past half of them, any class fits any row.
+_SPARSITY_PER_ROOT_OF_FEATURES, _SPARSITY_RANGE = 0.75, (8, 12)
+# The code penalty is this over the features, since a few atoms cannot span a wide space anyway.
+_PENALTY_TIMES_FEATURES, _MAX_PENALTY = 10, 0.1
 
-_METRIC_FEATURES = 128  # the most for which a metric, of features² values, is learned
+# A short warm-up at a quarter of the sparsity makes each atom look like its class.
+_WARMUP, _WARMUP_SPARSITY_DIVISOR = 6, 4
+# More rows need more steps to be seen. Fewer than 90 leave the rate too little time to fall.
+_STEPS_PER_ROOT_OF_ROWS, _STEPS_RANGE = 0.4, (90, 200)
+_BATCH_ROWS, _BATCH_ROWS_PER_ATOM = 4096, 2  # enough for most atoms to have their support
+_LEARNING_RATE = 0.2
+# In more features the classes' residuals lie closer together, so they need a steeper softmax.
+_INVERSE_TEMPERATURE_PER_OCTAVE, _INVERSE_TEMPERATURE_RANGE = 1.5, (8, 12)
+_MAX_METRIC_FEATURES = 128  # the metric has features² values, which are summed at each step
+# At 4, hard rows of overlapping classes are lost as well. At 11, wrong labels are memorised again.
+_MAX_LOGIT_GAP = 8.0
+# Under --epsilon the noise does not shrink with the batch, and it grows with the number of steps.
+_PRIVATE_STEPS, _PRIVATE_INVERSE_TEMPERATURE = 20, 8.0
 
+# Where classes outnumber the features, each class's atoms span much of its neighbours' space, so
+# the code penalty is larger. It adds to every residual and draws their logarithms together, which
+# takes a steeper softmax, under which rightly labelled rows trail further.
+_CROWDED_PENALTY_TIMES_FEATURES, _CROWDED_MAX_PENALTY = 6, 0.3
+_CROWDED_INVERSE_TEMPERATURE_PER_PENALTY, _CROWDED_MAX_LOGIT_GAP = 55, 15.0
+# An atom moves only if enough hard rows use it, and such narrow rows cost little.
+_CROWDED_ROWS_PER_ATOM, _CROWDED_MAX_BATCH_ROWS = 8, 16_384
 
-def shape(job: Job, state: State) -> Shape:
-    assert state.census is not None
-    scaler, counts = chosen_scaler(job, state), state.census.training
-    rows = state.census.learning if _returning(state) else counts
-    # Every site repeats the work on all atoms at each step, so many classes get fewer each.
-    most = np.clip(min(4096, 2**20 // scaler.width) // len(counts), 8, 64)
-    sizes = share_atoms(job, state, np.clip(2 * np.sqrt(counts), 1, most).astype(int), rows)
-    features = len(scaler.gain)
-    sparsity = min(features / 2, np.clip(0.75 * math.sqrt(features), 8, 12), sizes.max())
-    return Shape(scaler, sizes, job.sparsity or max(1, int(sparsity)), _penalty(job, state))
-
-
-def _returning(state: State) -> bool:
-    """Whether the validation rows are so many that they go back into training after calibration."""
-    assert state.census is not None
-    return state.census.validation_share > 0.05
-
-
-def _crowded(job: Job, state: State) -> bool:
-    """More classes than features: each class's atoms span much of its neighbours' space."""
-    assert state.census is not None and state.moments is not None
-    return not job.epsilon and len(state.moments.mean) < len(state.census.counts)
-
-
-def _penalty(job: Job, state: State) -> float:
-    assert state.moments is not None
-    features = len(state.moments.mean)
-    usual = min(0.1, 10 / features)  # a few atoms cannot span a wide space, so it needs less
-    return max(usual, min(0.3, 6 / features)) if _crowded(job, state) else usual
-
-
-def _course(job: Job, state: State) -> Course:
-    assert state.census is not None and state.moments is not None
-    features, rows = len(state.moments.mean), state.census.training.sum()
-    if job.epsilon:
-        # The noise does not shrink with the batch, and grows with the number of steps.
-        steps = 20 if job.iterations is None else job.iterations
-        return Course(steps, batch_limit(features), 0.2, 8.0, steps)
-    steps = int(np.clip(0.4 * math.sqrt(rows), 90, 200))
-    steps = steps if job.iterations is None else job.iterations
-    atoms = len(state.classifier.atoms) if state.classifier else 0
-    batch, sharpness = max(4096, 2 * atoms), float(np.clip(1.5 * math.log2(features), 8, 12))
-    gap = MAX_LOGIT_GAP
-    if _crowded(job, state) and features <= _METRIC_FEATURES:
-        # An atom moves only if enough doubtful rows use it, and narrow rows cost little.
-        batch = max(batch, min(8 * atoms, 16_384))
-        # The penalty adds to every class's residual, which draws their logarithms together.
-        sharpness = max(sharpness, 55 * _penalty(job, state))
-        gap = CROWDED_MAX_LOGIT_GAP
-    batch = min(batch, batch_limit(features))
-    learns_metric = job.scaling == "auto" and 1 < features <= _METRIC_FEATURES
-    return Course(
-        steps, batch, 0.2, sharpness, steps, learns_metric=learns_metric, max_logit_gap=gap
-    )
+# Validation rows above this share are too many to lose, so they join a last third of the steps.
+# Those steps are gentle and keep the metric, so that the calibration still holds afterwards.
+_MAX_UNUSED_SHARE, _LAST_STEPS_DIVISOR, _LAST_RATE_FACTOR, _LAST_BUDGET = 0.05, 3, 0.3, 0.5
 
 
-def stages(job: Job, state: State) -> list[Stage]:
-    course, warmup = _course(job, state), 6 if job.warmup is None else job.warmup
-    returning = _returning(state)
-    last_steps = course.steps // 3 if returning else 0
-    first = replace(course, steps=course.steps - last_steps)
-    # Gentle, and in a fixed metric, so that the calibration still holds afterwards.
-    last = replace(
-        course, steps=last_steps, rate=0.3 * course.rate, part="learning", learns_metric=False
-    )
-    return [
-        start_stage(shape),
-        ksvd_stage(
-            job, state, warmup, rows=2 * course.rows, budget=0.3, thinning=4, screened=warmup
-        ),
-        contrast_stage("refining", first),
-        ridge_stage(state, "train"),
-        calibration_stage(),
-        contrast_stage("refining on all rows", last, budget=0.5),
-        ridge_stage(state, "learning", repeats=int(returning)),
-    ]
+class Refined(DictionaryMethod):
+    NAME = "refined"
+
+    def conflicts(self) -> dict[str, bool]:
+        per_atom = self.schedule == "per-atom"
+        return {
+            "--schedule per-atom is for --method dksvd and ksvd": per_atom
+        } | super().conflicts()
+
+    def stages(self, state: State) -> list[Stage]:
+        whole = self._private_schedule(state) if self.epsilon else self._schedule(state)
+        reusing = _reuses_validation_rows(state)
+        last = replace(
+            whole,
+            steps=whole.steps // _LAST_STEPS_DIVISOR if reusing else 0,
+            learning_rate=_LAST_RATE_FACTOR * whole.learning_rate,
+            part="learning",
+            learns_metric=False,
+        )
+        warmup = _WARMUP if self.warmup is None else self.warmup
+        divisor = class_dictionaries.safe_divisor(self, state, _WARMUP_SPARSITY_DIVISOR)
+        warm_up = ClassKSVD(self, warmup, 2 * whole.batch_rows, divisor, screened=warmup)
+        return [
+            class_dictionaries.start_stage(self, self._shape),
+            warm_up.stage(state, WARM_UP_BUDGET),
+            refining_stage(self, "refining", replace(whole, steps=whole.steps - last.steps), 1),
+            ridge_stage(self, state, "train"),
+            calibration_stage(partial(dictionary_grid, self)),
+            refining_stage(self, "refining on all rows", last, _LAST_BUDGET),
+            replace(ridge_stage(self, state, "learning"), repeats=int(reusing)),
+        ]
+
+    def _shape(self, state: State) -> Shape:
+        census, scaler = state[Census], make_scaler(state[Moments], self.scaling)
+        affordable = min(_MAX_ATOMS, _MAX_ATOM_VALUES // scaler.width) // len(census.counts)
+        wanted = _ATOMS_PER_ROOT_OF_ROWS * np.sqrt(census.training)
+        wanted = np.clip(wanted, 1, np.clip(affordable, *_MAX_ATOMS_PER_CLASS)).astype(int)
+        rows = census.learning if _reuses_validation_rows(state) else census.training
+        sizes = class_dictionaries.share_atoms(self, state, wanted, rows)
+        usual = np.clip(_SPARSITY_PER_ROOT_OF_FEATURES * math.sqrt(scaler.inputs), *_SPARSITY_RANGE)
+        sparsity = self.sparsity or max(1, int(min(usual, scaler.inputs / 2, sizes.max())))
+        return Shape(scaler, sizes, sparsity, self._code_penalty(state))
+
+    def _is_crowded(self, state: State) -> bool:
+        return not self.epsilon and len(state[Moments].mean) < len(state[Census].counts)
+
+    def _code_penalty(self, state: State) -> float:
+        features = len(state[Moments].mean)
+        usual = min(_MAX_PENALTY, _PENALTY_TIMES_FEATURES / features)
+        crowded = min(_CROWDED_MAX_PENALTY, _CROWDED_PENALTY_TIMES_FEATURES / features)
+        return max(usual, crowded) if self._is_crowded(state) else usual
+
+    def _schedule(self, state: State) -> Schedule:
+        features, rows = len(state[Moments].mean), state[Census].training.sum()
+        steps = int(np.clip(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(rows), *_STEPS_RANGE))
+        steps = steps if self.iterations is None else self.iterations
+        atoms = len(found.atoms) if (found := state.get(DictionaryClassifier)) else 0
+        batch, gap = max(_BATCH_ROWS, _BATCH_ROWS_PER_ATOM * atoms), _MAX_LOGIT_GAP
+        beta = _INVERSE_TEMPERATURE_PER_OCTAVE * math.log2(features)
+        beta = float(np.clip(beta, *_INVERSE_TEMPERATURE_RANGE))
+        narrow = features <= _MAX_METRIC_FEATURES
+        if narrow and self._is_crowded(state):
+            batch = max(batch, min(_CROWDED_ROWS_PER_ATOM * atoms, _CROWDED_MAX_BATCH_ROWS))
+            beta = max(beta, _CROWDED_INVERSE_TEMPERATURE_PER_PENALTY * self._code_penalty(state))
+            gap = _CROWDED_MAX_LOGIT_GAP
+        return Schedule(
+            steps,
+            batch_rows=min(batch, batch_limit(features)),
+            learning_rate=_LEARNING_RATE,
+            inverse_temperature=beta,
+            all_steps=steps,
+            max_logit_gap=gap,
+            learns_metric=self.scaling == "auto" and narrow and features > 1,
+        )
+
+    def _private_schedule(self, state: State) -> Schedule:
+        steps = _PRIVATE_STEPS if self.iterations is None else self.iterations
+        rows = batch_limit(len(state[Moments].mean))
+        return Schedule(steps, rows, _LEARNING_RATE, _PRIVATE_INVERSE_TEMPERATURE, all_steps=steps)
+
+
+def _reuses_validation_rows(state: State) -> bool:
+    return state[Census].validation_share > _MAX_UNUSED_SHARE

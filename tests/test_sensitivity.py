@@ -11,11 +11,11 @@ from scipy.stats import norm
 
 from dksvd.aggregation.aggregator import Aggregator
 from dksvd.aggregation.contribution import Kind, Selection
-from dksvd.base.storage import digest
+from dksvd.base.records import digest
 from dksvd.data.table import Texts, table_from_arrays
-from dksvd.engine.job import make_job
 from dksvd.engine.site import Site
-from dksvd.simulation.sites import federate
+from dksvd.methods import make_job
+from dksvd.simulation.federation import LocalFederation
 from tests.replays import replay
 from tests.samples import blobs, digits, stripes
 
@@ -90,7 +90,7 @@ class Step:
 
 def record_run(table, job, monkeypatch):
     """The first site's steps, in a federation of three that each hold the table."""
-    federation = federate(dict.fromkeys("abc", (table, None)), job)
+    federation = LocalFederation(dict.fromkeys("abc", (table, None)), job)
     first, releases, sums, steps = federation.first, [], [], []
 
     def add(release, place, budget):
@@ -121,7 +121,8 @@ def relative_move(whole, less):
         moves = [rows - less.counts.get(key, 0) for key, rows in whole.counts.items()]
         assert set(moves) <= {0, 1} and less.counts.keys() <= whole.counts.keys()
         return sum(moves) / whole.keys_per_row
-    assert replace(whole, values=whole.values.shape) == replace(less, values=less.values.shape)
+    outlines = [replace(own, values=own.values.shape, layouts=()) for own in (whole, less)]
+    assert outlines[0] == outlines[1]
     if not whole.sensitivity:
         return float(not np.array_equal(whole.values, less.values)) * 2
     return np.linalg.norm(whole.values - less.values) / whole.sensitivity

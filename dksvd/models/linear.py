@@ -1,0 +1,33 @@
+"""A linear classifier."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import model_validator
+
+from dksvd.base.records import Array, require_shapes
+from dksvd.models.predictor import Predictor
+
+
+class LinearClassifier(Predictor):
+    weights: Array  # (extractor.width, classes)
+    intercept: Array
+
+    @property
+    def classes(self) -> int:
+        return len(self.intercept)
+
+    @property
+    def summary(self) -> str:
+        return "a linear classifier"
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return rows @ self.weights + self.intercept
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        classes = self.intercept.size
+        require_shapes(
+            (self.weights, (self.extractor.width, classes)), (self.intercept, (classes,))
+        )
+        return self
