@@ -16,6 +16,7 @@ from coordinator.conductor import join_command
 from coordinator.journal import Journal
 from coordinator.preflight import check
 from dksvd.base.errors import DksvdError
+from dksvd.base.records import digest
 from dksvd.engine.trainer import Trainer
 from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
@@ -205,4 +206,4 @@ def test_sites_share_their_columns_when_the_first_leaves_during_the_start(tmp_pa
         monkeypatch.setattr(Host, "begin_run", fail_once_at_s1)
         outcome = federation.train(**QUICK, label="Outcome", allow_dropouts=True, wait=1)
     assert outcome.run.dropped == {"s0": 0}
-    assert len({RunStore.open(tmp_path / f"s{n}").manifest.columns for n in (1, 2, 3)}) == 1
+    assert len({digest(RunStore.open(tmp_path / f"s{n}").manifest.columns) for n in (1, 2, 3)}) == 1
