@@ -8,7 +8,7 @@ import pytest
 from dksvd.base.errors import DksvdError
 from dksvd.files.tables import Reading, read_table
 
-NAMES = ["age", "Sex", "blood pressure", "HbA1c", "x1", "dose (mg)", "seen_on", "Größe", "outcome"]
+NAMES = ["age", "Sex", "blood pressure", "HbA1c", "x1", "dose (mg)", "seen_on", "Größe", "Na"]
 
 
 def word(draw):
@@ -68,6 +68,17 @@ def test_an_odd_first_row_is_left_to_the_owner_or_read_as_data(tmp_path, first):
         assert len(read_table(save(tmp_path, [first.split(","), *rows]))) == 61
     except DksvdError as error:
         assert "--header or --no-header" in str(error)
+
+
+def test_a_code_among_numeric_codes_is_no_column_name(tmp_path):
+    rows = [["V57", "kuru"], *[["250", "flu"], ["428", "cold"]] * 20, ["E849", "flu"]]
+    with pytest.raises(DksvdError, match="--header or --no-header"):
+        read_table(save(tmp_path, rows))
+
+
+def test_one_name_that_is_like_data_does_not_outweigh_several_others(tmp_path):
+    names = ["age", "dose", "weight", "pending"]
+    assert read_table(save(tmp_path, [names, ["1", "2", "3", "4"]])).order == tuple(names)
 
 
 def test_a_table_of_text_alone_needs_the_owners_word(tmp_path):

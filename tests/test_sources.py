@@ -154,6 +154,8 @@ def test_a_query_chooses_rows_and_derives_columns(tmp_path):
         where age > (select avg(age) from data)"""
     table = read_table(path, Reading(query=query, missing=("kg=-9", "month=2")))
     assert columns(table) == {"twice": [161, None], "code": [10, 10], "month": [1, None]}
+    with pytest.raises(DksvdError, match="no column 'kilos'"):
+        read_table(path, Reading(query=query, missing=("kilos=-9",)))
     assert written_texts(table, "code").values == ("010", "10")
 
 

@@ -62,8 +62,8 @@ def _opened(path: Path, reading: Reading) -> Iterator[TextIO]:
             yield file
     except UnicodeError:
         raise DksvdError(
-            f"{path.name} is not {reading.encoding or 'UTF-8'} text. Name its encoding with "
-            "--encoding, such as cp1252 or utf-16, or save it as CSV in UTF-8."
+            f"{path.name} is not {reading.encoding or 'UTF-8'} text, or holds a zero byte. "
+            "Name its encoding with --encoding, such as cp1252 or utf-16, or save it as UTF-8."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise DksvdError(f"{path.name} is damaged ({error}). Compress it again.") from None
@@ -140,10 +140,7 @@ def _batches(path: Path, reading: Reading, separator: str, layout: Layout) -> It
                 records = list(
                     _records(chain(block, lines), separator, done, path.name, len(block))
                 )
-                kept, done = list(filled(records)), records[-1][0] - 1
-                cells = zip(*(layout.fitted(*record) for record in kept), strict=True)
-                columns = [pa.array(column, pa.string()) for column in cells]
-                batch = Batch(np.array([row for row, _ in kept]), columns)
+                batch, done = layout.batch(list(filled(records))), records[-1][0] - 1
             source.check_length(done, path.name)
             if len(batch.rows):
                 yield batch

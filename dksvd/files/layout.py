@@ -5,14 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
+
+import numpy as np
+import pyarrow as pa
 
 from dksvd.base.errors import DksvdError
 from dksvd.data.table import MISSING_WORDS
 from dksvd.files.dates import date_fields
 from dksvd.files.notation import looks_numeric
 from dksvd.files.reading import Reading
-from dksvd.files.source import check_width, checked_names
+from dksvd.files.source import Batch, check_width, checked_names
 
 Record = tuple[int, list[str]]
 """A row's number and its cells."""
@@ -20,7 +23,7 @@ Record = tuple[int, list[str]]
 HEAD_ROWS = range(20, 1_000)
 HEAD_CELLS = 2**11
 
-MISSING_MARK = "?"
+MISSING_MARK, SODIUM = "?", "Na"
 NAME = re.compile(r"[\W_]*[^\W\d_]")
 DIGITS = re.compile(r"\d+")
 WITH_UNIT = re.compile(r"[\d.,]+ \D{1,6}")
@@ -36,8 +39,8 @@ SAMPLED_CELLS = 7
 CHANCE_COUNT = 4
 """A row of data may count up from 0 or 1 this far by chance."""
 
-NAMES_A_NUMBER = 3
-"""A header may hold a number, such as a year, for every so many names above numbers."""
+NAMES_A_DOUBT = 3
+"""A header may hold one cell like data, such as a year, for so many names above numbers."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,12 @@ class Layout:
     width: int  # the cells of a usual row, which may end in spare separators
     unnamed: tuple[int, ...] = ()  # columns that must be empty
 
-    def fitted(self, row: int, cells: list[str]) -> list[str]:
+    def batch(self, records: list[Record]) -> Batch:
+        columns = zip(*(self._fitted(*record) for record in records), strict=True)
+        rows = np.array([row for row, _ in records])
+        return Batch(rows, [pa.array(cells, pa.string()) for cells in columns])
+
+    def _fitted(self, row: int, cells: list[str]) -> list[str]:
         """A row's cells, one for each name."""
         width = len(self.names)
         if len(cells) < width:
@@ -98,7 +106,7 @@ def find_layout(head: list[Record], reading: Reading, source: str) -> Layout:
 
     def is_header(at: int) -> bool | None:
         marked = zip(rows[at], head[at][1], strict=True)
-        first = [cell or MISSING_MARK * bool(written) for cell, written in marked]
+        first = [cell or (own if own in ("", SODIUM) else MISSING_MARK) for cell, own in marked]
         return _is_header(first, rows[at + 1 :])
 
     if reading.header is False:  # Only a line that cannot be a row is a title.
@@ -151,8 +159,8 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
     """Whether a row holds names, or None if it could go either way.
 
     Column names leave the site. So a row is taken for them only if a name stands above a column
-    of numbers, dates or flags, and nothing in the row is like the data below it. Missing cells
-    are "" below, and MISSING_MARK in the first row if a code was written.
+    of nothing but numbers, dates or flags, and several do for each cell that is like data.
+    Missing cells are "" below, and MISSING_MARK in the first row if a code was written.
     """
     others = [row for row in below if row != first]  # Files joined end to end repeat the header.
     columns = [
@@ -167,9 +175,18 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
     coded = {at for at in words if first[at] == MISSING_MARK}
     like_data = {at for at in words if _is_like(first[at], columns[at], typed[at])}
     names = [at for at in words if at not in like_data and at not in coded]
-    evidence = sum(typed[at] and bool(NAME.match(first[at])) for at in names)
     margin = next((at for at, cells in enumerate(columns) if cells), 0)
-    gap = any(columns[at] and not first[at] for at in range(margin + 1, len(first)))
+    gaps = sum(bool(columns[at]) and not first[at] for at in range(margin + 1, len(first)))
+    needed = max(1, NAMES_A_DOUBT * (len(numbers) + len(like_data | coded) + gaps))
+    odd = [at for at in names if typed[at]]
+    # A column of codes such as 250 and V57 is no evidence, although most of them are numbers.
+    pure = (
+        at
+        for at in odd
+        if NAME.match(first[at])
+        and all(is_typed(cell) or PLACEHOLDER.fullmatch(cell) for cell in columns[at])
+    )
+    evidence = len(list(islice(pure, needed)))
 
     digits = [first[at] for at in numbers]
     counting = any(digits == [str(n + base) for n in range(len(digits))] for base in (0, 1))
@@ -179,16 +196,14 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
         unlike = not words and (fractions or not first[0])
         return True if evidence or unlike or len(digits) > CHANCE_COUNT else None
     if evidence:
-        doubt = like_data or coded or gap
-        return None if doubt or evidence < NAMES_A_NUMBER * len(numbers) else True
+        return True if evidence == needed else None
     if like_data:
-        return None if not numbers and len(names) > len(like_data) else False
+        return None if odd or (not numbers and len(names) > len(like_data)) else False
     if not numbers:  # A file of one such row is refused for having no data.
         return (None if below else True) if names else False
     # Names can be numbers too, such as years or wavelengths beside the word "label".
     rising = len(digits) > 2 and all((len(a), a) < (len(b), b) for a, b in pairwise(digits))
     over_categories = any(min(Counter(columns[at]).values(), default=0) > 2 for at in names)
-    odd = any(typed[at] for at in names)
     return None if odd or over_categories or (rising and words and below) else False
 
 
@@ -207,5 +222,5 @@ def _is_like(word: str, cells: list[str], typed: bool) -> bool:
     if typed and (PLACEHOLDER.fullmatch(word) or date_fields(word)):
         return True
     form = DIGITS.sub("0", word)
-    cells = [] if typed and word[0].isalpha() else cells[:SAMPLED_CELLS]
+    cells = cells[:SAMPLED_CELLS]
     return "0" in form and 2 * sum(DIGITS.sub("0", cell) == form for cell in cells) > len(cells)

@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -97,16 +97,25 @@ def _gatherer(location: Location, reading: Reading) -> "Gatherer":
         return Gatherer(file, reading)
     from dksvd.files.queries import open_query
 
-    # The query must see missing values as NULL, so codes apply first wherever they can.
-    columns = {entry: entry.rpartition("=")[0] for entry in reading.missing}
-    derived = [
-        e for e, name in columns.items() if name and find_place(file.columns, name, False) is None
-    ]
-    before = reading.model_copy(update={"missing": tuple(e for e in columns if e not in derived)})
-    table = Gatherer(file, before, narrow=False).whole()
-    real = tuple(entry.rpartition("=")[2] for entry in reading.not_missing)
-    after = Reading(missing=derived, not_missing=real, decimal=reading.decimal, dates=reading.dates)
-    return Gatherer(open_query(table, reading.query), after)
+    # A code holds in the file, so that the query sees NULL, and in the query's result.
+    before = _for_columns(reading, file.columns)
+    result = open_query(Gatherer(file, before, narrow=False).whole(), reading.query)
+    return Gatherer(result, _for_columns(reading, result.columns, before))
+
+
+def _for_columns(reading: Reading, names: Sequence[str], used: Reading | None = None) -> Reading:
+    """Without the codes for other columns. One that was not `used` stays, to be reported."""
+
+    def kept(option: str) -> tuple[str, ...]:
+        return tuple(
+            entry
+            for entry in getattr(reading, option)
+            if "=" not in entry
+            or find_place(names, entry.rpartition("=")[0], by_position=False) is not None
+            or (used and entry not in getattr(used, option))
+        )
+
+    return reading.model_copy(update={name: kept(name) for name in ("missing", "not_missing")})
 
 
 def _file(path: Path, start: bytes, reading: Reading) -> source.Source:

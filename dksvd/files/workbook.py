@@ -3,22 +3,21 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
-import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from dksvd.base import limits
 from dksvd.base.errors import DksvdError
 from dksvd.data.table import name_key
-from dksvd.files.layout import filled, find_layout, head_of
+from dksvd.files import source
+from dksvd.files.layout import Record, filled, find_layout, head_of
 from dksvd.files.notation import Notation, settle
 from dksvd.files.reading import Reading
-from dksvd.files.source import Array, Batch, Source
+from dksvd.files.source import Batch, Source
 
 FILLED_CELL = re.compile(rb""" r=["']([A-Z]{1,3})(\d+)["'][^<>/]*><(?!/)""")
 SCANNED_AT_ONCE = 2**22
@@ -35,22 +34,15 @@ def open_workbook(path: Path, reading: Reading) -> Source:
         raise DksvdError(
             f"{path.name} is not a readable workbook ({error}). Save it again without a password."
         ) from None
-    values = list(sheet.iter_rows()) if sheet.height else []
-    records = [(row, list(map(_text, cells))) for row, cells in enumerate(values, 1)]
-    layout = find_layout(head_of(records, path.name), reading, path.name)
-    body = filled(islice(records, layout.first_row - 1, None))
-    rows = [row for row, cells in body if layout.fitted(row, cells)]
-    texts = (cell for row in rows for cell in values[row - 1] if isinstance(cell, str))
-    notation = (
-        Notation(reading.decimal, True) if reading.decimal else settle(texts) or Notation(".")
-    )
+    layout = find_layout(head_of(_records(sheet, "."), path.name), reading, path.name)
+    texts = (cell for cells in sheet.iter_rows() for cell in cells if isinstance(cell, str))
+    mark = reading.decimal
+    notation = Notation(mark, True) if mark else settle(texts) or Notation(".")
 
     def batches() -> Iterator[Batch]:
-        if rows:
-            columns = islice(
-                zip(*(values[row - 1] for row in rows), strict=True), len(layout.names)
-            )
-            yield Batch(rows, [_column(cells, notation.mark or ".") for cells in columns])
+        body = filled(islice(_records(sheet, notation.mark or "."), layout.first_row - 1, None))
+        while records := list(islice(body, max(1, source.BLOCK_CELLS // sheet.width))):
+            yield layout.batch(records)
 
     return Source(path.name, layout.names, batches, notation=notation)
 
@@ -111,11 +103,13 @@ def _sheet(book: CalamineWorkbook, wanted: str | None, name: str) -> CalamineShe
     return sheets[0]
 
 
-def _text(cell: Any, mark: str = ".") -> str:
-    return repr(cell).removesuffix(".0").replace(".", mark) if type(cell) is float else str(cell)
+def _records(sheet: CalamineSheet, mark: str) -> Iterator[Record]:
+    """Numbers are written out in full, with the mark of those that the sheet holds as text."""
 
+    def text(cell: object) -> str:
+        return (
+            repr(cell).removesuffix(".0").replace(".", mark) if type(cell) is float else str(cell)
+        )
 
-def _column(cells: Sequence[Any], mark: str) -> Array:
-    if all(type(cell) is float or cell == "" for cell in cells):
-        return pa.array([None if cell == "" else cell for cell in cells], pa.float64())
-    return pa.array([_text(cell, mark) for cell in cells], pa.string())
+    rows = sheet.iter_rows() if sheet.height else ()
+    return ((row, list(map(text, cells))) for row, cells in enumerate(rows, 1))
