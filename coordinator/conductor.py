@@ -156,22 +156,35 @@ class Conductor:
         return _progress(reports[plan.sites[0]].advanced)
 
     def _steps(self, progress: Progress) -> None:
-        """One round trip a step. Nothing of a step is sent until every site has coded its rows."""
-        phases, saved = ["coding"], -CHECKPOINT_SECONDS
+        """One Advance a step. Sites answer it early, so the next one arrives while they work.
+
+        A job that allows dropouts pays the round trip instead. Nothing of a step is then sent until
+        every site has coded its rows, so a site that is lost meanwhile leaves the step unspoilt.
+        """
+        early = not self.journal.job.allow_dropouts
+        step, since = progress.step, time.monotonic()
+        saving, saved = 0, -CHECKPOINT_SECONDS  # the checkpoint last asked for, and when
+        advance, shown = pb.Advance(step=step, phases=["coding"]), None
         while progress.stage:
-            self._on_progress(progress)
-            began = time.monotonic()
-            checkpoint = "update" in phases and began >= saved + CHECKPOINT_SECONDS
-            advance = pb.Advance(
-                step=progress.step, phases=phases, checkpoint=checkpoint, safe_step=self._safe_step
-            )
+            if progress != shown:
+                self._on_progress(shown := progress)
             replies = self._calls.ask(to_all(self.journal.sites, pb.Command(advance=advance)))
-            reports = [reply.advanced for reply in replies.values()]
-            progress, phases = _progress(reports[0]), ["consensus", "update", "coding"]
-            self.journal = self.journal.adding(reports, time.monotonic() - began)
-            if checkpoint:
-                self._safe_step, saved = progress.step, began
+            reports, now = [reply.advanced for reply in replies.values()], time.monotonic()
+            progress = _progress(reports[0])
+            self.journal, since = self.journal.adding(reports, now - since), now
+            if self._safe_step < saving <= progress.step:
+                self._safe_step = saving
                 self.journal.save(self.folder.path)
+            advance = pb.Advance(
+                step=step,
+                phases=["consensus", "update", "coding"],
+                checkpoint=saving <= self._safe_step and now >= saved + CHECKPOINT_SECONDS,
+                safe_step=self._safe_step,
+                answer_early=early,
+            )
+            step += 1
+            if advance.checkpoint:
+                saving, saved = step, now
 
     def _finish(self) -> Outcome:
         journal, first = self.journal, self.journal.sites[0]

@@ -53,6 +53,7 @@ class Attempt:
         self.model: Model | None = None
         self.run, self._phase, self._next_phase = "", "joining", PHASES[0]
         self._debited = 0.0
+        self._costs = pb.Advanced()  # those that have not been reported yet
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -86,7 +87,7 @@ class Attempt:
             if kind == "start" and not self.links:
                 yield pb.Report(advanced=self._start(admission, nonce, command.start))
             elif kind == "advance" and self.trainer:
-                yield pb.Report(advanced=self._advance(admission, command.advance))
+                yield from self._advance(admission, command.advance)
             elif kind == "finish" and self.trainer and self.trainer.finished:
                 yield from self._finish(admission, command.finish)
             else:
@@ -147,12 +148,26 @@ class Attempt:
             Budget.load(self.host.folder.path).debit(self.host.folder.path, self.run, job, share)
             self._debited = share
 
-    def _advance(self, admission: Admission, advance: pb.Advance) -> pb.Advanced:
+    def _advance(self, admission: Admission, advance: pb.Advance) -> Iterator[pb.Report]:
+        assert self.trainer
+        if advance.step != self.trainer.state.step:
+            raise Refusal(f"it is at step {self.trainer.state.step}, not {advance.step}")
+        if advance.answer_early:
+            yield self._report()
+        self._run_phases(admission, advance)
+        if not advance.answer_early:
+            yield self._report()
+
+    def _report(self) -> pb.Report:
+        assert self.trainer
+        advanced, self._costs = self._costs, pb.Advanced()
+        advanced.MergeFrom(pb.Advanced(**self.trainer.progress.model_dump()))
+        return pb.Report(advanced=advanced)
+
+    def _run_phases(self, admission: Admission, advance: pb.Advance) -> None:
         trainer, links, store = self.trainer, self.links, self.host.store
         assert trainer and links and store
-        if advance.step != trainer.state.step:
-            raise Refusal(f"it is at step {trainer.state.step}, not {advance.step}")
-        seconds, sent, rounds = {}, {}, trainer.aggregator.rounds
+        costs, rounds = self._costs, trainer.aggregator.rounds
         for phase in advance.phases:
             if trainer.finished:
                 break
@@ -171,17 +186,14 @@ class Attempt:
                 store.remember(trainer.state)
                 if advance.checkpoint:
                     store.checkpoint(trainer.state, advance.safe_step)
-            seconds[phase], sent[phase] = time.perf_counter() - began, (links.sent - before).total()
-            self.host.metrics.add("phase_seconds", phase, seconds[phase])
-            for peer, count in (links.sent - before).items():
+            seconds, sent = time.perf_counter() - began, links.sent - before
+            costs.phase_seconds[phase] += seconds
+            costs.phase_bytes[phase] += sent.total()
+            self.host.metrics.add("phase_seconds", phase, seconds)
+            for peer, count in sent.items():
                 self.host.metrics.add("sent_bytes", peer, count)
+        costs.rounds += trainer.aggregator.rounds - rounds
         self._phase = ""
-        return pb.Advanced(
-            **trainer.progress.model_dump(),
-            rounds=trainer.aggregator.rounds - rounds,
-            phase_seconds=seconds,
-            phase_bytes=sent,
-        )
 
     def _require_room(self, admission: Admission, trainer: Trainer) -> None:
         job, state = admission.proposal.job, trainer.state

@@ -54,7 +54,8 @@ class RunStore:
     def __init__(self, site_folder: Path, manifest: RunManifest) -> None:
         self.folder, self.manifest = site_folder / "run", manifest
         self.job = manifest.proposal.job
-        # A failure elsewhere can find this site one step ahead of the others, never two.
+        # A sum needs every site, so a failure finds this one a step ahead of the others at most.
+        # Where steps have no such sum it can be two ahead, and all go back to a checkpoint.
         self._recent: dict[int, State] = {}
         self._released: dict[str, tuple[str, str]] = {}  # place: the sites, and the content
         if (path := self.folder / "releases").exists():

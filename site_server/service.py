@@ -77,7 +77,8 @@ class SiteService(SiteServicer):
                     attempt.close_links()
                     yield report
                     # The site stays this coordinator's, which is about to start another attempt.
-                    next(commands, None)
+                    for _ in commands:
+                        pass
         except grpc.RpcError:
             pass  # the coordinator has gone
         except Exception as error:

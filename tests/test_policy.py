@@ -105,7 +105,8 @@ def test_the_budget_is_debited_before_each_release_and_outlasts_a_restart(federa
         send(links, exchange, step)
 
     def stop_early(progress):
-        if progress.step == 4:
+        if progress.step == 3:
+            wait_until(lambda: 3 in debited)
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Links, "_send", spy)

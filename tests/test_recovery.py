@@ -72,6 +72,19 @@ def test_a_site_restarted_at_every_step_loses_no_work_and_changes_no_bit(four, m
     assert steps == sorted(steps) and outcome.run.recoveries >= 8
 
 
+@pytest.mark.parametrize(("allow_dropouts", "reached"), [(False, 7), (True, 6)])
+def test_sites_work_while_the_coordinator_is_late_unless_one_may_drop_out(
+    four, allow_dropouts, reached
+):
+    def all_wait():
+        statuses = four.statuses().values()
+        return {(each.step, *each.waiting_for) for each in statuses} == {(reached, "coordinator")}
+
+    late = at_step(6, lambda: wait_until(all_wait, 20))
+    outcome = four.train(**PLAIN, allow_dropouts=allow_dropouts, on_progress=late)
+    assert outcome.model.fingerprint == undisturbed(allow_dropouts=allow_dropouts)
+
+
 def test_a_site_that_comes_back_at_another_address_is_found(four):
     def come_back():
         provision(four.root, four.addresses)
@@ -153,7 +166,8 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_is_kept(four, monkeypatch)
     restart(four, "s0")
     steps = []
     outcome = four.train(resume=True, on_progress=lambda progress: steps.append(progress.step))
-    assert (steps[0], outcome.model.fingerprint) == (8, undisturbed())
+    # Every other step is saved, and the sites are at work on step 8 when the disk fills.
+    assert steps[0] in (7, 9) and outcome.model.fingerprint == undisturbed()
 
 
 def test_a_run_goes_on_without_a_dropout_and_sums_no_step_twice(four, monkeypatch):
@@ -201,7 +215,7 @@ def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
     assert four.train(**PLAIN, wait=1, tell=told.append).run.recoveries == 0
     assert told == ["Still working, and alive: s2"]
     rows = {line.split()[0]: line.split()[-1] for line in seen[0].splitlines()}
-    assert (rows["s2"], rows["s1"]) == ("coding", "coordinator")
+    assert (rows["s2"], rows["s1"]) == ("coding", "s0")
 
 
 def test_a_daemon_serves_job_after_job_without_growing(four):

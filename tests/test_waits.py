@@ -72,7 +72,7 @@ def test_train_check_and_status_name_a_site_that_is_stuck_on_a_file(four, name, 
 
 
 @pytest.mark.parametrize(
-    "name", ["begin_runment", "5.checkpoint", "model.dksvd"], ids=["Start", "Advance", "Finish"]
+    "name", ["enlistment", "5.checkpoint", "model.dksvd"], ids=["Start", "Advance", "Finish"]
 )
 def test_a_disk_that_hangs_later_is_named_and_the_run_resumes(four, monkeypatch, name):
     write, healed = Path.write_bytes, threading.Event()

@@ -255,16 +255,18 @@ class Start(_message.Message):
     def __init__(self, columns_json: _Optional[str] = ..., plan_json: _Optional[str] = ..., nonces: _Optional[_Mapping[str, bytes]] = ..., step: _Optional[int] = ..., skip_to: _Optional[int] = ...) -> None: ...
 
 class Advance(_message.Message):
-    __slots__ = ("step", "phases", "checkpoint", "safe_step")
+    __slots__ = ("step", "phases", "checkpoint", "safe_step", "answer_early")
     STEP_FIELD_NUMBER: _ClassVar[int]
     PHASES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     SAFE_STEP_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_EARLY_FIELD_NUMBER: _ClassVar[int]
     step: int
     phases: _containers.RepeatedScalarFieldContainer[str]
     checkpoint: bool
     safe_step: int
-    def __init__(self, step: _Optional[int] = ..., phases: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[bool] = ..., safe_step: _Optional[int] = ...) -> None: ...
+    answer_early: bool
+    def __init__(self, step: _Optional[int] = ..., phases: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[bool] = ..., safe_step: _Optional[int] = ..., answer_early: _Optional[bool] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ("run_record_json", "send_model")
