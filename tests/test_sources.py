@@ -72,6 +72,13 @@ def test_no_part_of_a_folder_is_skipped_in_silence(folder, name, cause):
         read_table(folder)
 
 
+def test_sparks_timestamps_keep_far_dates(tmp_path):
+    far = pa.table({"until": pa.array([253_402_214_400], pa.timestamp("s"))})  # 9999-12-31
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(far, tmp_path / "a.parquet", **options)
+    assert columns(read_table(tmp_path / "a.parquet")) == {"until": [253_402_214_400]}
+
+
 def test_a_stamp_changes_with_the_data(folder):
     before = stamp(folder)
     assert stamp(folder) == before
@@ -88,6 +95,8 @@ def test_sqlite_keeps_every_digit_and_stays_unchanged(tmp_path):
     for query in None, "delete from visits returning age", "select * from absent":
         with pytest.raises(DksvdError, match=r"site\.db"):
             read_table(url, Reading(query=query))
+    with pytest.raises(DksvdError, match="There is no file"):
+        read_table(f"{url}x", blanks)
     assert len(read_table(tmp_path / "site.db", Reading(query="select 1 from visits"))) == 3
 
 

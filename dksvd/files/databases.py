@@ -32,7 +32,11 @@ def open_database(url: str, query: str | None) -> Source:
         raise DksvdError(f"{name} is a database. Give --query, such as 'select * from patients'.")
     query = query.strip().rstrip(";")
     if driver == "sqlite":
-        address = Path(rest.removeprefix("/")).absolute().as_uri() + "?mode=ro"
+        if not (file := Path(rest.removeprefix("/")).absolute()).is_file():
+            raise DksvdError(
+                f"There is no file {file}. A URL with an absolute path has four slashes."
+            )
+        address = f"{file.as_uri()}?mode=ro"
     else:
         wait = "" if "connect_timeout=" in rest else f"connect_timeout={CONNECT_SECONDS}"
         address = f"postgresql://{rest}{'&' if '?' in rest else '?'}{wait}".rstrip("&")

@@ -26,7 +26,7 @@ def open_parquet(path: Path) -> Source:
     keys = {part: _partition(part, path) for part in parts}
     footers, schemas = {}, []
     for part in parts:
-        with _explained(part), pq.ParquetFile(part) as file:
+        with _explained(part), _open(part) as file:
             footers[part], own = file.metadata, file.schema_arrow
         source.checked_names(own.names, part.name)
         schemas.append(own)
@@ -46,7 +46,7 @@ def open_parquet(path: Path) -> Source:
         for part in parts:
             with (
                 _explained(part),
-                pq.ParquetFile(
+                _open(
                     part,
                     metadata=footers[part],
                     read_dictionary=texts,
@@ -64,6 +64,11 @@ def open_parquet(path: Path) -> Source:
 
     length = sum(footer.num_rows for footer in footers.values())
     return Source(path.name, columns, lambda: source.numbered(batches()), length=length)
+
+
+def _open(part: Path, **options: object) -> pq.ParquetFile:
+    """Spark's timestamps would overflow in nanoseconds, at dates such as 9999-12-31."""
+    return pq.ParquetFile(part, coerce_int96_timestamp_unit="us", **options)
 
 
 def _partition(part: Path, root: Path) -> dict[str, str | None]:
