@@ -190,12 +190,6 @@ def test_labels_can_be_merged():
     assert model.evaluate(sites_of(frames)["s2"][0])[0].error < 0.15
 
 
-def test_a_site_is_told_of_a_column_that_looks_miscoded():
-    frames, told = [clinic(0), clinic(1), clinic(2), clinic(3, 60).assign(Age=0.0)], []
-    trained(frames, told)
-    assert [(site, notice[:12]) for site, notice in told] == [("s3", "Column 'Age'")]
-
-
 def test_a_groups_rows_stay_on_one_side_of_the_split():
     frames = [clinic(seed).assign(Patient=np.arange(200) // 4) for seed in range(3)]
     frames = [frame.assign(Dose=frame["Patient"]) for frame in frames]

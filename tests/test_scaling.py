@@ -4,16 +4,19 @@ import numpy as np
 import pytest
 
 from dksvd.methods import make_job
+from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments, likely_scaling, make_scaler
 from dksvd.simulation.federation import LocalFederation, simulate
 from tests.samples import blobs, site_tables
 
 
-def measured(x):
-    federation = LocalFederation(site_tables(x, np.arange(len(x)) % 2, 3), make_job(test_share=0))
+def measured(x, kind=Moments, **settings):
+    federation = LocalFederation(
+        site_tables(x, np.arange(len(x)) % 2, 3), make_job(test_share=0, **settings)
+    )
     while not federation.first.state.get(Moments):
         federation.step()
-    return federation.first.state[Moments]
+    return federation.first.state[kind]
 
 
 def moments(mean, std):
@@ -26,6 +29,48 @@ def test_moments_are_found_at_any_scale():
     found = measured(mean + std * np.random.default_rng(0).standard_normal((3000, 5)))
     np.testing.assert_allclose((found.mean - mean) / std, 0, atol=0.25)
     np.testing.assert_allclose(found.std, std, rtol=0.3)
+
+
+COLUMNS = {
+    "normal": lambda random, rows: random.normal(-5, 2, rows),
+    "long tail": lambda random, rows: random.lognormal(0, 3, rows),
+    "seconds": lambda random, rows: 1.7e9 + random.uniform(0, 300, rows),
+    "sentinel": lambda random, rows: np.where(random.random(rows) < 0.1, -999, random.random(rows)),
+}
+
+
+@pytest.mark.parametrize("protection", ["default", "none"])
+@pytest.mark.parametrize("rows", [600, 20_000])
+def test_quantiles_hold_for_tails_offsets_and_sentinels(rows, protection):
+    random, levels = np.random.default_rng(0), np.linspace(0.15, 0.95, 17)
+    x = np.column_stack([make(random, rows) for make in COLUMNS.values()])
+    found = measured(x, Quantiles, protection=protection).at(levels)
+    for name, column, quantiles in zip(COLUMNS, x.T, found, strict=True):
+        reached = (column[:, None] < quantiles).mean(axis=0)
+        assert np.abs(reached - levels).max() < (0.05 if rows < 1000 else 0.01), name
+
+
+@pytest.mark.parametrize("rows", [90, 3000])
+def test_values_that_many_rows_share_are_found_exactly(rows):
+    x = np.column_stack([np.full(rows, 14.62), np.arange(rows) % 3 - 1.0, np.full(rows, np.nan)])
+    x[:3, 2] = 7, 700, 70_000
+    found = measured(x, Quantiles)
+    assert found.at([0.1, 0.5, 0.9]).tolist() == [[14.62] * 3, [-1, 0, 1], [0] * 3]
+    assert found.present.tolist() == [1, 1, 0]
+    assert measured(x).std[0] == 0
+
+
+def test_the_ends_are_no_rows_own_values():
+    x = np.random.default_rng(0).random((3000, 1))
+    x[:2] = 77.7
+    assert measured(x, Quantiles).at([1]) < 1.1
+
+
+def test_dictionaries_lose_nothing_to_a_long_tail():
+    x = np.random.default_rng(0).lognormal(0, 3, (3000, 2))
+    y = x[:, 0] > 0.5
+    model = simulate([(x[:1500], y[:1500])], method="refined")
+    assert (model.predict(x[1500:]) == y[1500:]).mean() > 0.95
 
 
 def test_a_wild_value_and_missing_values_do_not_set_the_scale():

@@ -33,6 +33,7 @@ class Kind(IntEnum):
     REGRESSION = 10
     VALIDATION = 11
     EVALUATION = 12
+    CONSISTENCY = 13
 
 
 @dataclass(frozen=True)

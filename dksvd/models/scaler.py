@@ -4,10 +4,12 @@ import math
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import NonNegativeInt, model_validator
+from scipy.special import ndtr
 
-from dksvd.base.records import Array, Tagged, require_shapes
+from dksvd.base.records import Array, Record, Tagged, require_shapes
 from dksvd.models.predictor import FeatureExtractor
+from dksvd.models.quantiles import Quantiles
 from dksvd.sparse.dictionary import unit_rows
 
 Scaling = Literal["none", "center", "standard"]
@@ -16,9 +18,21 @@ _MAX_STANDARD_SCORE = 8.0  # a wilder value would be all that is left of its row
 _MAX_OTHER_SCORE = 1e12  # only so that squares do not overflow
 # A signal, such as an image or a spectrum, has at least so many columns, and none varies more than
 # so many times the upper quartile of the standard deviations.
-_MIN_SIGNAL_COLUMNS, _MAX_SIGNAL_STD_RATIO = 48, 3
+MIN_SIGNAL_COLUMNS, _MAX_SIGNAL_STD_RATIO = 48, 3
 # Where the squared mean is within this range of the variance, rows need no constant column.
 _UNCENTERED_RANGE = 0.25, 2
+# A column has a long tail if its standard deviation is so many times its interquartile range. It
+# is then replaced by its normal scores, between these knots.
+_MAX_STD_PER_IQR = 1.85
+_NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
+
+
+class Warps(Record):
+    """Piecewise-linear maps from some columns' values to their normal scores."""
+
+    columns: tuple[NonNegativeInt, ...]
+    knots: Array  # (columns, knots), the values that map to scores
+    scores: Array
 
 
 class Moments(Tagged):
@@ -28,6 +42,7 @@ class Moments(Tagged):
     std: Array  # zero for a constant column
     present: Array  # the share of rows with a value
     scaling: Scaling | None = None  # set by features that are made for one scaling
+    warps: Warps | None = None  # for the scaling "standard"
 
 
 class Scaler(FeatureExtractor):
@@ -44,6 +59,7 @@ class Scaler(FeatureExtractor):
     limit: float
     constant: float
     metric: Array | None = None  # (features, features), learned: it multiplies the clipped features
+    warps: Warps | None = None  # they come first
 
     @property
     def inputs(self) -> int:
@@ -58,6 +74,9 @@ class Scaler(FeatureExtractor):
         scaled, kind = out[:, : self.inputs], rows.dtype
         with np.errstate(over="ignore", invalid="ignore"):
             centered = rows - self.center.astype(kind)
+            if warps := self.warps:
+                for column, knots in zip(warps.columns, warps.knots, strict=True):
+                    centered[:, column] = np.interp(rows[:, column], knots, warps.scores)
             np.multiply(centered, self.gain.astype(kind), out=scaled, casting="unsafe")
         if (missing := np.isnan(scaled)).any():
             np.copyto(scaled, (self.fill - self.center) * self.gain, "unsafe", missing)
@@ -89,12 +108,20 @@ class Scaler(FeatureExtractor):
         features = (self.gain.size,)
         vectors = ((array, features) for array in (self.fill, self.center, self.gain))
         require_shapes((self.metric, features * 2), *vectors)
+        if warps := self.warps:
+            knots = (warps.scores.size,)
+            require_shapes((warps.knots, (len(warps.columns), *knots)), (warps.scores, knots))
+            if max(warps.columns, default=0) >= self.inputs:
+                raise ValueError("a warp is for a column that does not exist")
         return self
 
 
 def make_scaler(moments: Moments, scaling: Scaling | Literal["auto"] = "auto") -> Scaler:
     mean, std = moments.mean, moments.std
     scaling = likely_scaling(moments) if scaling == "auto" else scaling
+    if warps := moments.warps if scaling == "standard" else None:
+        warped = np.isin(np.arange(len(mean)), warps.columns)
+        mean, std = np.where(warped, 0, mean), np.where(warped, 1, std)
     if scaling == "standard":
         size = np.where(std > 0, std, np.inf)
     else:
@@ -107,7 +134,18 @@ def make_scaler(moments: Moments, scaling: Scaling | Literal["auto"] = "auto") -
         gain=1 / size,
         limit=_MAX_STANDARD_SCORE if scaling == "standard" else _MAX_OTHER_SCORE,
         constant=0.0 if scaling == "none" else float(np.sqrt(len(mean))),
+        warps=warps,
     )
+
+
+def with_warps(moments: Moments, quantiles: Quantiles) -> Moments:
+    """A long tail or a sentinel value would otherwise squeeze a column's usual values together."""
+    ranges = np.ptp(quantiles.at([0.25, 0.75]), axis=1)
+    long = (ranges > 0) & (moments.std[: len(ranges)] > _MAX_STD_PER_IQR * ranges)
+    if not long.any():
+        return moments
+    knots, columns = quantiles.at(ndtr(_NORMAL_SCORES))[long], np.flatnonzero(long).tolist()
+    return moments.replace(warps=Warps(columns=columns, knots=knots, scores=_NORMAL_SCORES))
 
 
 def likely_scaling(moments: Moments) -> Scaling:
@@ -115,7 +153,7 @@ def likely_scaling(moments: Moments) -> Scaling:
     if moments.scaling:
         return moments.scaling
     std = moments.std[moments.std > 0]
-    if len(std) < _MIN_SIGNAL_COLUMNS or std.max() > _MAX_SIGNAL_STD_RATIO * np.quantile(std, 0.75):
+    if len(std) < MIN_SIGNAL_COLUMNS or std.max() > _MAX_SIGNAL_STD_RATIO * np.quantile(std, 0.75):
         return "standard"
     # A subspace holds −y with y. So rows about the origin need the constant, as do rows far off it.
     low, high = _UNCENTERED_RANGE

@@ -12,14 +12,15 @@ from dksvd.engine.state import Census, State
 from dksvd.engine.trainer import Trainer
 from dksvd.methods import Method
 from dksvd.models.scaler import Moments
-from dksvd.steps import census, evaluation, images, moments, vocabulary
+from dksvd.steps import census, columns, consistency, evaluation, images, vocabulary
 
 # Shares of the privacy budget. The method gets what is left.
-_NAMES, _COUNTS, _MOMENTS, _IMAGE_FEATURES, _EVALUATION = 0.01, 0.005, 0.08, 0.15, 0.01
+_NAMES, _COUNTS, _MOMENTS, _IMAGE_FEATURES = 0.01, 0.005, 0.08, 0.15
+_CONSISTENCY, _EVALUATION = 0.005, 0.01
 
 
-def first_state(job: Method, columns: Columns) -> State:
-    return State(encoding=Encoding(columns=columns, label_map=job.label_map))
+def first_state(job: Method, agreed: Columns) -> State:
+    return State(encoding=Encoding(columns=agreed, label_map=job.label_map))
 
 
 def make_trainer(job: Method, site: Site, aggregator: Aggregator, state: State) -> Trainer:
@@ -30,8 +31,9 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
     parts = [(_NAMES, [vocabulary.STAGE]), (_COUNTS, [census.STAGE])]
     if state.get(Census):
         patches = images.wanted(job, state.encoding.columns)
-        parts.append((_IMAGE_FEATURES, [images.STAGE]) if patches else (_MOMENTS, [moments.STAGE]))
+        parts.append((_IMAGE_FEATURES, [images.STAGE]) if patches else (_MOMENTS, [columns.STAGE]))
     if state.get(Moments):
+        parts.append((_CONSISTENCY, [consistency.STAGE]))
         left = 1 - _EVALUATION - sum(share for share, _ in parts)
         parts += [(left, job.stages(state)), (_EVALUATION, [evaluation.STAGE])]
     planned = []

@@ -95,7 +95,7 @@ STAGE = Stage("image features", learn_features, sums=2 * _ROUNDS + 7)
 def _learn_levels(planes: Planes, rows: float) -> Summing[tuple[np.ndarray, np.ndarray]]:
     """Each channel's mean pixel, and one over its standard deviation."""
     values = np.hstack([planes.brightness(), planes.contrast()])
-    found = yield from moments.measure(values, rows, values.shape[1])
+    found = yield from moments.measure(values, rows)
     (center, contrast), stds = found.mean.reshape(2, -1), found.std.reshape(2, -1)
     deviation = np.sqrt(contrast**2 + (stds**2).sum(axis=0))
     return center, 1 / np.where(deviation > 0, deviation, np.inf)

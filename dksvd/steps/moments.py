@@ -10,10 +10,7 @@ import math
 import numpy as np
 
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Sum
-from dksvd.engine.rows import batch_limit
-from dksvd.engine.site import Site
-from dksvd.engine.stage import Stage, Summing
-from dksvd.engine.state import Census, State
+from dksvd.engine.stage import Summing
 from dksvd.models.scaler import Moments
 
 _POWERS = 120  # of four, from 4^-59 to 4^60, on each side of zero
@@ -26,29 +23,9 @@ _MAX_ZOOMS, _MAX_PASSES = 4, 3
 Range = tuple[np.ndarray, np.ndarray]
 
 
-def measure_columns(site: Site, state: State) -> Summing[State]:
-    rows, width = state[Census].counts.sum(), state.encoding.width
-    rate = min(1.0, batch_limit(width) / 4 / rows) if not site.job.epsilon else 1.0
-    rate = min(rate, batch_limit(width) / rows)
-    values = site.rows(state, "learning").sample(rate, state.step).features()
-    expected = rows * rate * (1 - state[Census].test_share)
-
-    numbers = len(state.encoding.columns.numbers)
-    moments = yield from measure(values, expected, numbers)
-    if site.sites > 1:
-        _tell_owner(site, state.encoding.columns.numbers, values[:, :numbers], moments)
-    return state.having(moments)
-
-
-STAGE = Stage("scaling", measure_columns, sums=1 + _MAX_ZOOMS + _MAX_PASSES)
-
-
-def measure(values: np.ndarray, rows: float, numbers: int) -> Summing[Moments]:
-    """The first so many columns are numbers, and the rest 0 or 1. It spends a step's budget."""
-    low, high = np.zeros(values.shape[1]), np.ones(values.shape[1])
-    if numbers:
-        low[:numbers], high[:numbers] = yield from _ranges(values[:, :numbers], rows)
-    return (yield from _moments(values, (low, high), rows))
+def measure(values: np.ndarray, rows: float) -> Summing[Moments]:
+    """Of (rows, columns), with NaN where missing. It spends a step's budget."""
+    return (yield from _moments(values, (yield from _ranges(values, rows)), rows))
 
 
 def _histograms(bins: np.ndarray, present: np.ndarray, size: int, share: float) -> Summing[Sum]:
@@ -136,24 +113,3 @@ def _moments(values: np.ndarray, span: Range, rows: float) -> Summing[Moments]:
         unsure = unsure[hidden]
         middle[unsure], radius[unsure] = mean[unsure], radius[unsure] * shrink[hidden]
     return Moments(mean=mean, std=std, present=present)
-
-
-def _tell_owner(site: Site, names: tuple[str, ...], values: np.ndarray, all_sites: Moments) -> None:
-    """Point out columns that look miscoded: another unit, or a number that stands for missing."""
-    if len(values) < 20:
-        return
-    count = (~np.isnan(values)).sum(axis=0)
-    mean = np.nansum(values, axis=0, dtype=float) / np.maximum(count, 1)
-    std = np.sqrt(np.nansum((values - mean) ** 2, axis=0) / np.maximum(count, 1))
-    usual, usual_std = all_sites.mean[: len(names)], all_sites.std[: len(names)]
-    off = np.abs(mean - usual) / np.where(usual_std > 0, usual_std, np.inf)
-    odd = (count >= 20) & ((off > 2) | ((off > 0.7) & (std < 0.1 * usual_std)))
-    for column in np.flatnonzero(odd)[np.argsort(-off[odd])][:5]:
-        site.tell_owner(
-            f"Column {names[column]!r} is {mean[column]:.4g} ± {std[column]:.3g} here but "
-            f"{usual[column]:.4g} ± {usual_std[column]:.3g} in the federation. Check its unit, "
-            "and declare any code for a missing value with --missing."
-        )
-    lacking = (count < 0.1 * len(values)) & (all_sites.present[: len(names)] > 0.5)
-    for column in np.flatnonzero(lacking & (usual_std > 0))[:5]:
-        site.tell_owner(f"Column {names[column]!r} is nearly empty here, but not elsewhere.")

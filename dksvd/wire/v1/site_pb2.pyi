@@ -22,6 +22,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REGRESSION: _ClassVar[Kind]
     VALIDATION: _ClassVar[Kind]
     EVALUATION: _ClassVar[Kind]
+    CONSISTENCY: _ClassVar[Kind]
 KIND_UNSPECIFIED: Kind
 NAME_COUNTS: Kind
 NAMES: Kind
@@ -35,6 +36,7 @@ ATOMS: Kind
 REGRESSION: Kind
 VALIDATION: Kind
 EVALUATION: Kind
+CONSISTENCY: Kind
 
 class Frame(_message.Message):
     __slots__ = ("run", "attempt", "sequence", "proof", "step", "kind", "size", "chunk")

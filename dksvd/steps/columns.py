@@ -1,0 +1,73 @@
+"""Describing the columns: a table's by their quantiles, and a signal's by their moments alone."""
+
+import numpy as np
+
+from dksvd.aggregation.contribution import Contribution, Kind
+from dksvd.data.encoding import Encoding
+from dksvd.engine.rows import batch_limit
+from dksvd.engine.site import Site
+from dksvd.engine.stage import Stage, Summing, spending
+from dksvd.engine.state import Census, State
+from dksvd.models.scaler import MIN_SIGNAL_COLUMNS, Moments, likely_scaling, with_warps
+from dksvd.steps import moments
+from dksvd.steps.quantiles import PRIVATE_SPLITS, SPLITS, as_quantiles, measure_histograms
+
+_SIGNAL_BATCH_SHARE = 0.25  # of the batch limit. Under --epsilon, more rows outweigh the noise.
+_CATEGORIES_SHARE = 0.2  # of the privacy budget
+_TRIAL_SHARE = 0.7  # for the moments of many columns, which may turn out to be no signal
+_MAX_NAMED = 20
+
+
+def describe_columns(site: Site, state: State) -> Summing[State]:
+    encoding, census = state.encoding, state[Census]
+    may_be_signal = encoding.width >= MIN_SIGNAL_COLUMNS and not encoding.columns.texts
+    wanted = batch_limit(encoding.width)
+    if may_be_signal and not site.job.epsilon:
+        wanted = int(wanted * _SIGNAL_BATCH_SHARE)
+    rate = min(1.0, wanted / census.counts.sum())
+    values = site.rows(state, "learning").sample(rate, state.step).features()
+    expected, share = census.learning.sum() * rate, 1.0
+    if may_be_signal:
+        found = yield from spending(_TRIAL_SHARE, moments.measure(values, expected))
+        if likely_scaling(found) != "standard":
+            return state.having(found)
+        share -= _TRIAL_SHARE
+    splits = PRIVATE_SPLITS if site.job.epsilon else SPLITS
+    return (yield from spending(share, _describe_table(state, values, expected, splits)))
+
+
+STAGE = Stage("scaling", describe_columns, sums=2 + SPLITS)
+
+
+def _describe_table(state: State, values: np.ndarray, rows: float, splits: int) -> Summing[State]:
+    encoding = state.encoding
+    numbers, one_hot = np.hsplit(values, [len(encoding.columns.numbers)])
+    share = 0.0 if not one_hot.shape[1] else _CATEGORIES_SHARE if numbers.shape[1] else 1.0
+    found, present = yield from spending(1 - share, measure_histograms(numbers, rows, splits))
+    quantiles = as_quantiles(found, present)
+    mean, std = np.array([histogram.mean_and_std() for histogram in found]).reshape(-1, 2).T
+    std = np.where(np.ptp(quantiles.values, axis=1) > 0, std, 0)
+    if share:
+        shares, known = yield from spending(share, _category_shares(encoding, one_hot, rows))
+        mean, std = np.append(mean, shares), np.append(std, np.sqrt(shares * (1 - shares)))
+        present = np.append(present, known)
+
+    # A column that has no value but one can still tell something by being missing.
+    unused = (std == 0) & ((present == 0) | (present == 1))
+    if names := [name for name, no in zip(encoding.columns.numbers, unused, strict=False) if no]:
+        listed = ", ".join(map(repr, names[:_MAX_NAMED])) + ", …" * (len(names) > _MAX_NAMED)
+        state = state.noting(f"Constant or nearly empty, and so without effect: {listed}.")
+    described = Moments(mean=mean, std=std, present=present, scaling="standard")
+    return state.having(with_warps(described, quantiles), quantiles)
+
+
+def _category_shares(
+    encoding: Encoding, one_hot: np.ndarray, rows: float
+) -> Summing[tuple[np.ndarray, np.ndarray]]:
+    """For each category, its share of its column's values, and that column's share of the rows."""
+    sizes = [len(categories) for categories in encoding.categories if categories]
+    own = np.nansum(one_hot, axis=0, dtype=float)
+    total = yield Contribution(Kind.HISTOGRAMS, own, len(sizes) ** 0.5, min_noise=1)
+    counts, column = np.maximum(total.values, total.noise), np.repeat(np.arange(len(sizes)), sizes)
+    known = np.maximum(np.bincount(column, counts), 1)[column]
+    return counts / known, np.minimum(known / rows, 1)
