@@ -9,7 +9,9 @@ from dksvd.engine.state import Census, State
 from dksvd.models.linear import LinearClassifier
 from dksvd.steps.calibration import Grid
 
-_INVERSE_TEMPERATURES = 2.0 ** np.arange(-4, 6.5, 0.5)
+_INVERSE_TEMPERATURES = 2.0 ** np.array([-4, -3, -2, -1, *np.arange(-0.5, 6.5, 0.5)])
+# With no second weight to make up the difference, half an octave is too coarse a step.
+_FINE_INVERSE_TEMPERATURES = 2.0 ** np.arange(-4, 6.1, 0.125)
 _RIDGE_WEIGHTS = np.array([0, 0.03, 0.08, 0.16, 0.3, 0.5, 0.8, 1.3, 2])
 _PRIOR_OFFSETS, _PRIOR_STD = np.array([-0.5, -0.25, 0, 0.25, 0.5]), 0.25
 _UNEVEN_LOG_SHARE = -0.4  # classes whose sizes differ by less need no search for their weight
@@ -25,12 +27,12 @@ def dictionary_grid(job: Job, state: State, prior_weight: float = 0.0) -> Grid:
     census, ridge = state[Census], state.get(LinearClassifier)
     uneven = census.log_shares[census.learned].min() < _UNEVEN_LOG_SHARE
     axes = [
-        _INVERSE_TEMPERATURES,
+        _INVERSE_TEMPERATURES if ridge else _FINE_INVERSE_TEMPERATURES,
         _RIDGE_WEIGHTS if ridge else np.zeros(1),
         _PRIOR_OFFSETS if uneven else np.zeros(1),
     ]
     if job.epsilon:  # each candidate costs budget
-        axes = [axes[0][8:-2:2], axes[1][:7:2], np.zeros(1)]
+        axes = [_INVERSE_TEMPERATURES[5:-2:2], axes[1][:7:2], np.zeros(1)]
     inverse_temperature, ridge_weight, offset = np.array(list(product(*axes))).T
 
     dictionary_weight = inverse_temperature / _USUAL_INVERSE_TEMPERATURE
