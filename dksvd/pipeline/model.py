@@ -21,6 +21,7 @@ from dksvd.engine.state import Census, State
 from dksvd.files.frames import as_table
 from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
+from dksvd.models.explanation import Explanation
 from dksvd.models.metrics import Evaluation, Tally
 from dksvd.models.predictor import Ensemble, FeatureExtractor
 from dksvd.pipeline.migrations import model_from_version_1
@@ -52,6 +53,7 @@ class Model(Stored):
     privacy: Privacy | None = None
     census: Census
     evaluation: Evaluation | None = None
+    explanation: Explanation | None = None
     curves: dict[str, tuple[float, ...]] = {}
     notes: tuple[str, ...] = ()
     run: RunRecord | None = None  # None for one site
@@ -176,6 +178,7 @@ def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model
         privacy=privacy,
         census=state[Census],
         evaluation=state.get(Evaluation),
+        explanation=state.get(Explanation),
         curves=state.curves,
         notes=state.notes,
         run=run,
