@@ -1,23 +1,29 @@
 """Sums over in-memory links, with real masks and noise."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kstest
 
-from dksvd.aggregation import fixed_point
+from dksvd.aggregation import fixed_point, mixing
 from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.aggregation.aggregator import Aggregator
 from dksvd.aggregation.contribution import Contribution, Kind
-from dksvd.aggregation.plan import MixingPlan
+from dksvd.aggregation.plan import MixingPlan, tree_depth
 from dksvd.aggregation.streams import content_key, secret_normals
+from dksvd.audit.run import audit
+from dksvd.audit.views import MESSAGES
 from dksvd.base.errors import DksvdError, Refusal
 from dksvd.methods import make_job
 from dksvd.pipeline.topology import build_graph, make_plan
 from dksvd.simulation import federation as local
 from dksvd.simulation.links import deliver
 from dksvd.wire.v1 import site_pb2 as pb
+from tests.samples import blobs, site_tables
 
 SHAPES = ["complete", "ring", "line", "star", "random"]
 
@@ -36,9 +42,15 @@ def aggregators_for(count, **settings):
     ]
 
 
-def add(aggregators, values, min_noise=0.0, place="0.1", budget=1.0, rows=1000):
-    """Each site's result, and the vectors sent."""
-    sent = []
+def add(aggregators, values, min_noise=0.0, place="0.1", budget=1.0, rows=1000, load=None):
+    """Each site's result, and the vectors sent. load counts the bytes that each site sends."""
+    sent, load = [], Counter() if load is None else load
+
+    def observe(sender, receiver, exchange):
+        assert receiver in aggregators[0].plan.neighbours(sender)
+        sent.append(exchange.vector.copy())
+        load[sender] += exchange.vector.nbytes
+
     adding = {
         aggregator.site: aggregator.add(
             Contribution(Kind.ATOMS, own, 1, min_noise, max_rows=rows, iterative=True),
@@ -47,7 +59,7 @@ def add(aggregators, values, min_noise=0.0, place="0.1", budget=1.0, rows=1000):
         )
         for aggregator, own in zip(aggregators, values, strict=True)
     }
-    sums = deliver(adding, lambda sender, receiver, exchange: sent.append(exchange.vector.copy()))
+    sums = deliver(adding, observe)
     return np.array([sums[aggregator.site].values for aggregator in aggregators]), sent
 
 
@@ -62,6 +74,42 @@ def test_exact_gives_every_site_the_same_bits_in_two_messages_an_edge(count, top
     assert (sums == sums[0]).all()
     np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=1e-9)
     assert len(sent) == 2 * (count - 1)
+
+
+@pytest.mark.parametrize("topology", SHAPES)
+@pytest.mark.parametrize("count", [2, 3, 10, 27])
+def test_a_long_vector_gives_every_site_the_same_bits_on_any_graph(count, topology):
+    values = vectors(count, 33_001)
+    sums, _ = add(aggregators_for(count, topology=topology), values)
+    assert (sums == sums[0]).all()
+    np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=1e-9)
+
+
+@pytest.mark.parametrize("count", [4, 10, 13, 50, 200])
+def test_the_busiest_site_sends_about_two_copies_however_many_there_are(count):
+    aggregators, load = aggregators_for(count, protection="none"), Counter()
+    add(aggregators, vectors(count, 2**15), load=load)
+    assert max(load.values()) < 2.51 * 8 * 2**15
+
+
+def test_the_audit_puts_the_parts_of_a_message_together(monkeypatch):
+    monkeypatch.setattr(mixing, "_MIN_PART_BYTES", 64)
+    job = make_job(protection="none", warmup=2, iterations=0)
+    findings = audit(site_tables(*blobs(120, 30), 12), job).verdict.findings
+    (messages,) = (f for f in findings if (f.view, f.target) == (MESSAGES, "residuals"))
+    assert messages.found and messages.training.cosine > 0.99999
+
+
+def test_a_cut_link_leaves_the_other_trees_as_shallow():
+    job = make_job()
+    graph = build_graph([f"s{n}" for n in range(10)], job)
+    graph.remove_edge("s0", "s1")
+    assert [tree_depth(tree) for tree in make_plan(graph, job).trees] == [1] * 8
+
+
+@pytest.mark.parametrize("topology", ["ring", "line", "star"])
+def test_a_graph_with_no_links_to_spare_has_one_tree(topology):
+    assert not plan_for(10, topology=topology)[0].more_trees
 
 
 @pytest.mark.parametrize("protection", ["default", "none"])
@@ -118,6 +166,10 @@ def test_a_site_refuses_a_plan_that_is_no_tree_of_the_graph():
     for parents in {"a": "b", "b": "a"}, {"b": "a", "c": "a"}, {"b": "a"}:
         with pytest.raises(ValueError, match=r"tree|graph"):
             MixingPlan(sites=("a", "b", "c"), edges=edges, parents=parents)
+        with pytest.raises(ValueError, match=r"tree|graph"):
+            MixingPlan(
+                sites=("a", "b", "c"), edges=edges, parents=dict(edges), more_trees=[parents]
+            )
 
 
 def test_the_default_tree_stays_shallow():
@@ -150,28 +202,37 @@ def test_the_largest_allowed_values_do_not_wrap():
     np.testing.assert_allclose(sums, 4096, atol=0.1)
 
 
-def test_a_long_noisy_sum_takes_sixteen_bits_a_value():
-    values = vectors(4, 20_000)
-    sums, sent = add(aggregators_for(4), values, min_noise=1)
-    assert {vector.nbytes for vector in sent} == {2 * 20_000 + 8}
+def anew(aggregators):
+    """As in a new attempt, which knows no earlier total."""
+    return [replace(aggregator) for aggregator in aggregators]
+
+
+def bits_a_value(aggregators, values, **options):
+    _, sent = add(aggregators, values, min_noise=1, **options)
+    return round(8 * sum(vector.nbytes for vector in sent) / 6 / values.shape[1])
+
+
+def test_a_long_noisy_sum_takes_sixteen_bits_a_value_and_then_what_its_totals_need():
+    aggregators, values = aggregators_for(4), vectors(4, 20_000) / 30
+    assert [bits_a_value(aggregators, values) for _ in range(3)] == [16, 8, 8]
+    sums, _ = add(aggregators, values, min_noise=1)
     assert (sums[0] - values.sum(axis=0)).std() == pytest.approx((4 / 3) ** 0.5, rel=0.03)
+    assert np.array_equal(sums, add(anew(aggregators), values, min_noise=1)[0])
 
 
-def test_only_the_total_decides_whether_sixteen_bits_were_enough():
-    def sizes(aggregators, values):
-        sums, sent = add(aggregators, values, min_noise=1, rows=10**6)
-        np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=7)
-        return [vector.nbytes // 20_000 for vector in sent]
-
+def test_only_the_total_decides_whether_the_lanes_were_wide_enough():
     aggregators, values = aggregators_for(4), vectors(4, 20_000)
     values[1:3, 7] = 9e5, -9e5
-    assert sizes(aggregators, values) == [2] * 6
+    assert bits_a_value(aggregators, values, rows=10**6) == 16
     values[:, 7:9] = 3000, -3000  # each fits alone, and their overflows are of opposite signs
-    assert sizes(aggregators, values) == [2] * 6 + [4] * 6
-    assert sizes(aggregators, values) == [4] * 6
+    assert bits_a_value(anew(aggregators), values, rows=10**6) == 16 + 32
+    for _ in range(2):
+        sums, _ = add(aggregators, values, min_noise=1, rows=10**6)
+        np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=7)
+    assert bits_a_value(aggregators, values, rows=10**6) == 21
 
 
-@given(st.sampled_from([1, 2, 4]), st.integers(0, 40), st.integers(0, 99))
+@given(st.integers(1, 16), st.integers(0, 40), st.integers(0, 99))
 def test_packed_integers_add_up_or_fail_their_checksum(lanes, count, seed):
     half, random = 2 ** min(64 // lanes - 1, 50), np.random.default_rng(seed)
     total = random.choice([-half, -1, 0, 1, half - 1, half], count, p=[0.198] * 5 + [0.01])

@@ -20,6 +20,9 @@ from dksvd.aggregation.streams import content_key, secret_normals
 from dksvd.base.errors import Refusal
 
 _MIN_LONG = 16_384  # values; a shorter vector costs its round trips, not its bytes
+# A repeated sum gets lanes that hold so many times its recent peak, which fades by this factor.
+_HEADROOM, _PEAK_DECAY = 1.5, 0.9
+_FIRST_PEAK = 2**14  # in steps of the grid: the guess for an update, which then takes 16 bits
 _MASKS_DIFFER = (
     "the masks did not cancel: two sites disagree on a roster key or on the job; "
     "run `dksvd check` and give every site the same roster"
@@ -42,8 +45,8 @@ class Aggregator:
     rounds: int = 0
 
     def __post_init__(self) -> None:
-        self._tree_rounds = 2 * self.plan.depth()
-        self._outgrown: set[float] = set()  # the grids of totals that 16 bits could not hold
+        self._places, self._tree_rounds = self.plan.places(self.site), 2 * self.plan.depth()
+        self._peaks: dict[tuple[Kind, float], float] = {}  # of long totals, by kind and grid
 
     def add(self, contribution: Contribution, place: str, budget: float) -> Exchanges[Sum]:
         """place names the sum within the run; budget is its share of the run's privacy budget."""
@@ -99,19 +102,30 @@ class Aggregator:
         integers = np.rint(values * (1 / grid) if noise else values.astype(float) / grid)
         if contribution.iterative and self.plan.gossip:
             return (yield from self._gossip(contribution, integers * grid))
+        safe_lanes = 2 if 2.0**total_bits <= grid * 2**31 else 1
+        total = yield from self._add_integers(contribution, integers, grid, safe_lanes)
+        total *= grid
+        return total
 
-        narrow = 2.0**total_bits <= grid * 2**31
-        total: np.ndarray = np.empty(len(values), np.float32 if narrow else np.float64)
-        # A long sum first tries 16 bits a value, which usually hold all that the noise leaves.
-        short = contribution.iterative and noise and len(values) > _MIN_LONG
-        for lanes in [4] * bool(short and grid not in self._outgrown) + [2 if narrow else 1]:
+    def _add_integers(
+        self, contribution: Contribution, integers: np.ndarray, grid: float, safe_lanes: int
+    ) -> Exchanges[np.ndarray]:
+        """A long sum first tries the narrowest lanes that held the totals like it before."""
+        total: np.ndarray = np.empty(len(integers), np.float32 if safe_lanes > 1 else np.float64)
+        series, lanes, long = (contribution.kind, grid), safe_lanes, len(integers) > _MIN_LONG
+        guess = contribution.iterative and self.safeguards.level != "none"
+        peak = self._peaks.get(series, _FIRST_PEAK if guess else 0)
+        if long and peak:
+            lanes = max(safe_lanes, fixed_point.lanes_for(_HEADROOM * peak))
+        for tried in sorted({lanes, safe_lanes}, reverse=True):
             words = yield from self._add_masked(
-                contribution.kind, fixed_point.pack(integers, lanes)
+                contribution.kind, fixed_point.pack(integers, tried)
             )
-            if fixed_point.unpack(words, lanes, total):
-                total *= grid
+            if fixed_point.unpack(words, tried, total):
+                if long:
+                    recent = _PEAK_DECAY * self._peaks.get(series, 0)
+                    self._peaks[series] = max(recent, float(total.max()), -float(total.min()))
                 return total
-            self._outgrown.add(grid)
         raise Refusal(_MASKS_DIFFER)
 
     def _add_words(self, kind: Kind, values: np.ndarray) -> Exchanges[np.ndarray]:
@@ -125,7 +139,7 @@ class Aggregator:
         if self.masks:
             self.masks.cover_words(words)
         self.rounds += self._tree_rounds
-        return (yield from tree_sum(self.plan, self.site, kind, words))
+        return (yield from tree_sum(self._places, kind, words))
 
     def _gossip(self, contribution: Contribution, values: np.ndarray) -> Exchanges[np.ndarray]:
         reals = np.zeros(len(values) + 1)

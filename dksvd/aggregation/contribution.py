@@ -49,7 +49,7 @@ class Contribution:
     share: float = 1.0  # under --epsilon, the part of its step's privacy budget that it spends
     max_rows: float = MAX_ROWS  # no site has more rows in this sum; few rows allow shorter words
     # A small update that is repeated at each step. Gossip may carry it, after which the sites'
-    # sums differ slightly, so no shape or decision may rest on it. It first tries 16-bit words.
+    # sums differ slightly, so no shape or decision may rest on it. It first tries 16 bits a value.
     iterative: bool = False
     preliminary: bool = False  # it only prepares the step's main sum, in the same phase
     layouts: tuple[Layout, ...] = ()  # none if the values are not sums of rows, such as counts

@@ -1,6 +1,6 @@
 """Integers packed into 64-bit words, so that adding the words adds the integers.
 
-A word holds one, two or four lanes, as Σ xⱼ·2^(bits·j) modulo 2⁶⁴. That is linear, so a site's own
+A word holds one or more lanes, as Σ xⱼ·2^(bits·j) modulo 2⁶⁴. That is linear, so a site's own
 integers may be of any size: only their total over the sites has to fit its lane. The last word is a
 linear checksum of the integers. It matches the unpacked total unless a lane overflowed or the masks
 failed to cancel. Both depend on the total alone, so they tell nothing about any one site.
@@ -9,6 +9,11 @@ failed to cancel. Both depend on the total alone, so they tell nothing about any
 import numpy as np
 
 from dksvd.sparse.compiling import inlined, kernel
+
+
+def lanes_for(peak: float) -> int:
+    """The most lanes in a word that each hold integers up to ±peak."""
+    return 64 // (int(peak).bit_length() + 1)
 
 
 @kernel

@@ -1,13 +1,15 @@
 """One site's part in the two ways of adding vectors."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from dksvd.aggregation.contribution import Kind
-from dksvd.aggregation.plan import MixingPlan
+from dksvd.aggregation.plan import MixingPlan, Place
+
+_MIN_PART_BYTES = 32_768  # a smaller part would save less time on a link than its messages cost
 
 
 @dataclass(frozen=True)
@@ -21,24 +23,34 @@ class Exchange:
     vector: np.ndarray
     send_to: tuple[str, ...]
     wait_for: tuple[str, ...]
+    part: tuple[int, int] = 0, 1  # which part of the sum's vector this is, and of how many
 
 
 Result = TypeVar("Result")
 Exchanges: TypeAlias = Generator[Exchange, list[np.ndarray], Result]
 
 
-def tree_sum(plan: MixingPlan, site: str, kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
-    """Up the tree and down again. Integer addition has no order, so all get the same bits."""
-    children = plan.children(site)
-    if children:
-        for part in (yield Exchange(kind, words, (), children)):
-            words += part
-    if site in plan.parents:
-        parent = (plan.parents[site],)
-        (words,) = yield Exchange(kind, words, parent, parent)
-    if children:
-        yield Exchange(kind, words, children, ())
-    return words
+def tree_sum(places: Sequence[Place], kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
+    """Up the trees and down again. Integer addition has no order, so all get the same bits.
+
+    A long vector is cut into parts, each for a tree of its own. Where every site is a neighbour of
+    each root, that is a reduce-scatter and an all-gather. All sites take the parts level by level,
+    so both ends of a link agree on their order, and no two sites wait for each other.
+    """
+    count = max(1, min(len(places), words.nbytes // _MIN_PART_BYTES))
+    parts, order = np.array_split(words, count), list(enumerate(places[:count]))
+    for at, place in sorted(order, key=lambda item: -item[1].level):
+        if place.children:
+            for theirs in (yield Exchange(kind, parts[at], (), place.children, (at, count))):
+                parts[at] += theirs
+        if place.parent:
+            yield Exchange(kind, parts[at], place.parent, (), (at, count))
+    for at, place in sorted(order, key=lambda item: item[1].level):
+        if place.parent:
+            (parts[at],) = yield Exchange(kind, parts[at], (), place.parent, (at, count))
+        if place.children:
+            yield Exchange(kind, parts[at], place.children, (), (at, count))
+    return np.concatenate(parts)
 
 
 def gossip_sum(plan: MixingPlan, site: str, kind: Kind, now: np.ndarray) -> Exchanges[np.ndarray]:

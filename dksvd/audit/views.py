@@ -50,15 +50,16 @@ class SeenSum:
 class Recorder:
     """Listens to a federation, and hands over each sum once all sites have it.
 
-    It keeps each site's first message of a sum; later ones only mix those. Fixed-point words are
-    read as signed numbers, which is all the decoding that a direction needs. A viewer could also
-    strip the masks that it shares with the sender, but what is left is either still uniform or, if
-    no other mask remains, the sum less the viewer's share.
+    It keeps each site's first message of a sum; later ones only mix those. The parts of a long one
+    are put together, as if one neighbour had them all. Fixed-point words are read as signed
+    numbers, which is all the decoding that a direction needs. A viewer could also strip the masks
+    that it shares with the sender, but what is left is either still uniform or, if no other mask
+    remains, the sum less the viewer's share.
     """
 
     def __init__(self, on_sum: Callable[[SeenSum], None]) -> None:
         self._on_sum, self._count = on_sum, 0
-        self._sent: dict[str, np.ndarray] = {}
+        self._sent: dict[str, list[np.ndarray | None]] = {}  # by sender, in parts
         self._done: list[deque[tuple[np.ndarray, np.ndarray | None]]] = []
         self._viewers: list[tuple[int, ...]] = []
 
@@ -75,7 +76,10 @@ class Recorder:
             )
 
     def observe(self, sender: str, receiver: str, exchange: Exchange) -> None:
-        self._sent.setdefault(sender, exchange.vector)
+        at, count = exchange.part
+        parts = self._sent.setdefault(sender, [None] * count)
+        if count == len(parts) and parts[at] is None:
+            parts[at] = exchange.vector
 
     def _summed(
         self,
@@ -85,7 +89,8 @@ class Recorder:
         share: np.ndarray,
         total: np.ndarray,
     ) -> None:
-        sums.append((share, self._sent.pop(site, None)))
+        parts = [part for part in self._sent.pop(site, []) if part is not None]
+        sums.append((share, np.concatenate(parts) if parts else None))
         if not all(self._done):
             return
         shares, sent = zip(*(sums.popleft() for sums in self._done), strict=True)

@@ -1,18 +1,22 @@
 """The graph of sites, and the mixing plan that follows from it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import networkx as nx
 import numpy as np
 
-from dksvd.aggregation.plan import MixingPlan, Round
+from dksvd.aggregation.plan import MixingPlan, Round, tree_depth
 from dksvd.base.errors import DksvdError
 from dksvd.base.limits import MAX_SITES
 from dksvd.engine.job import Job
 from dksvd.pipeline.gossip import given_weights, metropolis, plan_rounds
 
 _MAX_CHILDREN = 12  # more would make one site's link the bottleneck of every sum
+# With so many, no site of a complete graph sends over 2.5 copies of a long vector. More trees would
+# gain little, and each needs links of its own.
+_MAX_TREES = 8
 
 
 def build_graph(sites: Sequence[str], job: Job) -> nx.Graph:
@@ -78,23 +82,49 @@ def make_plan(graph: nx.Graph, job: Job) -> MixingPlan:
             for site, row in zip(sites, matrix.tolist(), strict=True)
         }
         rounds = plan_rounds(matrix, job)
+    first, *others = _trees(graph)
     return MixingPlan(
         sites=sites,
         edges=tuple(graph.edges),
-        parents=_tree(graph),
+        parents=first,
+        more_trees=tuple(others),
         weights=weights,
         gossip=rounds,
     )
 
 
-def _tree(graph: nx.Graph) -> dict[str, str]:
-    """Breadth first from the center. A site takes extra children only if nobody else can."""
-    complete = nx.density(graph) == 1
-    reached = [next(iter(graph)) if complete else nx.center(graph)[0]]
+def _trees(graph: nx.Graph) -> list[dict[str, str]]:
+    """A tree from the center, and any that relieve the busiest site without being deeper."""
+    center = next(iter(graph)) if nx.density(graph) == 1 else nx.center(graph)[0]
+    trees = [_tree(graph, center, Counter())]
+    load, untried = _degrees(trees[0]), [site for site in graph if site != center]
+    for _ in range(min(len(untried), 2 * _MAX_TREES)):
+        untried.remove(root := min(untried, key=load.__getitem__))
+        tree = _tree(graph, root, load)
+        shared = load + _degrees(tree)
+        relieves = max(shared.values()) * len(trees) < max(load.values()) * (len(trees) + 1)
+        if relieves and tree_depth(tree) <= tree_depth(trees[0]):
+            trees, load = [*trees, tree], shared
+        if len(trees) == _MAX_TREES:
+            break
+    return trees
+
+
+def _degrees(parents: dict[str, str]) -> Counter[str]:
+    """The vectors that each site sends in a sum on this tree."""
+    return Counter([*parents, *parents.values()])
+
+
+def _tree(graph: nx.Graph, root: str, load: Counter[str]) -> dict[str, str]:
+    """Breadth first, with idle sites on top. A site takes extra children only if no other can."""
+    reached = [root]
     parents: dict[str, str] = {}
     while len(reached) < len(graph):
         for site in reached:
-            free = [peer for peer in graph[site] if peer not in parents and peer != reached[0]]
-            parents |= dict.fromkeys(free[:_MAX_CHILDREN], site)
-            reached += free[:_MAX_CHILDREN]
+            free = [peer for peer in graph[site] if peer not in parents and peer != root]
+            children = sorted(free, key=load.__getitem__)[:_MAX_CHILDREN]
+            parents |= dict.fromkeys(children, site)
+            reached += children
+            if len(reached) == len(graph):
+                break
     return parents
