@@ -15,6 +15,7 @@ from dksvd.base.settings_files import to_toml
 from dksvd.base.storage import write_atomically
 from dksvd.data.table import table_from_arrays
 from dksvd.pki.folder import ROSTER, Folder
+from dksvd.wire.relay.client import relay_fault
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
@@ -58,13 +59,17 @@ def deal(x, y, sites):
 
 
 class Federation:
-    """Provisioned folders with a daemon for each. tables maps a site to (rows, test rows)."""
+    """Provisioned folders with a daemon for each. tables maps a site to (rows, test rows).
 
-    def __init__(self, root, tables, **policy):
+    If dialling_out names any sites, those have no address, and `dksvd relay` runs too.
+    """
+
+    def __init__(self, root, tables, dialling_out=(), **policy):
         self.root, self.tables, self.running = root, dict(tables), {}
-        self.addresses = {site: free_address() for site in tables}
+        self.addresses = {site: None if site in dialling_out else free_address() for site in tables}
+        self.relay_address, self.relay = free_address() if dialling_out else None, None
         self.coordinator = root / "coordinator"
-        provision(root, self.addresses)
+        provision(root, self.addresses, self.relay_address)
         for site in tables:
             self.set_policy(site, **policy)
 
@@ -89,6 +94,16 @@ class Federation:
     def stop(self, site):
         self.running.pop(site).stop()
 
+    def start_relay(self):
+        with (self.root / "relay.log").open("a") as log:
+            self.relay = subprocess.Popen([*COMMAND, "relay", str(self.root / "relay")], stderr=log)
+        folder = Folder(self.coordinator)
+        wait_until(lambda: relay_fault(folder, folder.roster().relay) is None)
+
+    def stop_relay(self):
+        self.relay.kill()
+        self.relay.wait()
+
     def train(self, **options):
         return train(self.coordinator, **{"wait": 20} | options)
 
@@ -104,6 +119,8 @@ class Federation:
         return list(map(json.loads, (self.root / site / "audit.jsonl").read_text().splitlines()))
 
     def __enter__(self):
+        if self.relay_address:
+            self.start_relay()
         for site in self.tables:
             self.start(site)
         return self
@@ -111,6 +128,8 @@ class Federation:
     def __exit__(self, *_):
         for site in list(self.running):
             self.stop(site)
+        if self.relay:
+            self.stop_relay()
 
 
 class ProcessFederation(Federation):

@@ -10,7 +10,7 @@ import grpc
 
 from dksvd.base.errors import DksvdError
 from dksvd.pki.folder import Folder
-from dksvd.pki.roster import Member
+from dksvd.pki.roster import Member, Relay
 from dksvd.wire.channels import PING_TIMEOUT_SECONDS, dial
 from dksvd.wire.diagnosis import Diagnosis, diagnose, site_verdict
 from dksvd.wire.v1 import site_pb2 as pb
@@ -34,17 +34,17 @@ class Absence(DksvdError):
 class _Call:
     """Dials in a thread of its own, so that a site that does not answer delays no other."""
 
-    def __init__(self, folder: Folder, site: Member, events: "Events") -> None:
+    def __init__(self, folder: Folder, site: Member, relay: Relay | None, events: "Events") -> None:
         self.site = site.name
         self.commands: SimpleQueue[pb.Command | None] = SimpleQueue()
         self.model_chunks: list[bytes] = []
-        self._folder, self._member, self._events = folder, site, events
+        self._folder, self._member, self._relay, self._events = folder, site, relay, events
         self._closed: Future[None] = Future()
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
         try:
-            with dial(self._folder, self._member) as channel:
+            with dial(self._folder, self._member, self._relay) as channel:
                 ending = self._read(channel)
         except Diagnosis as diagnosis:
             ending = diagnosis
@@ -67,7 +67,7 @@ class _Call:
         except grpc.RpcError as error:
             if answered or self._closed.done():
                 return site_verdict(error) or broken
-            return diagnose(self._folder, self._member, error)
+            return diagnose(self._folder, self._member, self._relay, error)
         return broken
 
     def close(self) -> None:
@@ -138,11 +138,12 @@ class Calls:
         return {site: joined[site] for site in join.sites}
 
     def _open(self, sites: list[str], join: pb.Join) -> None:
-        members = self._folder.roster().members  # read anew: a site may come back elsewhere
+        roster = self._folder.roster()  # read anew: a site may come back elsewhere
+        members = roster.members
         for site in sites:
             if site not in members:
                 raise DksvdError(f"the run's site {site} is no longer in roster.toml")
-            self._calls[site] = _Call(self._folder, members[site], self._events)
+            self._calls[site] = _Call(self._folder, members[site], roster.relay, self._events)
             self._calls[site].commands.put(pb.Command(join=join))
 
     def ask(self, commands: Mapping[str, pb.Command]) -> dict[str, pb.Report]:

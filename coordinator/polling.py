@@ -16,23 +16,28 @@ Reply = TypeVar("Reply")
 
 
 def ask_all(
-    folder: Folder, addresses: Mapping[str, str], ask: Callable[[SiteStub], Reply]
+    folder: Folder, addresses: Mapping[str, str | None], ask: Callable[[SiteStub], Reply]
 ) -> dict[str, Reply | Diagnosis]:
-    members = folder.roster().members
+    roster = folder.roster()
+    members = roster.members
 
     def one(name: str) -> Reply | Diagnosis:
         site = members[name].replace(address=addresses[name])
+        # An address that is not the roster's was asked for by hand, so no other route will do.
+        relay = roster.relay if site == members[name] or site.address is None else None
         try:
-            with dial(folder, site) as channel:
+            with dial(folder, site, relay) as channel:
                 return ask(SiteStub(channel))
         except Diagnosis as diagnosis:
             return diagnosis
         except grpc.RpcError as error:
-            return diagnose(folder, site, error)
+            return diagnose(folder, site, relay, error)
 
     with ThreadPoolExecutor(64) as pool:
         return dict(zip(addresses, pool.map(one, addresses), strict=True))
 
 
-def statuses(folder: Folder, addresses: Mapping[str, str]) -> dict[str, pb.SiteStatus | Diagnosis]:
+def statuses(
+    folder: Folder, addresses: Mapping[str, str | None]
+) -> dict[str, pb.SiteStatus | Diagnosis]:
     return ask_all(folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10))

@@ -10,8 +10,10 @@ from dksvd.engine.offers import agree
 from dksvd.methods import Method
 from dksvd.pipeline.topology import build_graph, make_plan
 from dksvd.pki.folder import Folder
+from dksvd.pki.roster import RELAY
 from dksvd.wire.diagnosis import Diagnosis
 from dksvd.wire.offers import offer_from_wire
+from dksvd.wire.relay.client import relay_fault
 
 # No site may say how many rows of a class it has, so this cannot be told apart from a real fault.
 _UNLISTED_CLASSES = (
@@ -31,7 +33,7 @@ class Opening:
     """A line of the firewall table."""
 
     site: str
-    address: str
+    address: str | None  # None if it only dials out
     neighbours: tuple[str, ...]  # each must reach this site, or be reached by it
 
 
@@ -52,6 +54,8 @@ def check(folder: Folder, job: Method, model_copy: bool) -> tuple[list[Finding],
     replies = ask_all(folder, addresses, lambda site: site.Check(join, timeout=120))
 
     findings, offers, unreachable = [], {}, {}
+    if roster.relay and (fault := relay_fault(folder, roster.relay)):
+        findings.append(Finding(RELAY, str(fault)))
     for site, reply in replies.items():
         if isinstance(reply, Diagnosis):
             findings.append(Finding(site, str(reply)))

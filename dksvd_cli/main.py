@@ -23,6 +23,7 @@ COMMANDS = {
     "request": "make a member's own keys, and a request for the authority to sign",
     "sign": "sign a request, and enter the member in the roster",
     "serve": "run a site's daemon",
+    "relay": "run a relay, for sites that accept no inbound connection",
     "check": "find what would stop a run, and print the firewall table",
     "train": "train across running sites",
     "status": "show what each site is doing",

@@ -12,6 +12,7 @@ from dksvd.pki.roster import (
     AUTHORITY,
     COORDINATOR,
     NO_KEY,
+    RELAY,
     Roster,
     check_address,
     check_name,
@@ -19,44 +20,69 @@ from dksvd.pki.roster import (
 from site_server.policy import POLICY, Policy
 
 
-def parse_site(text: str) -> tuple[str, str]:
+def parse_site(text: str) -> tuple[str, str | None]:
     name, equals, address = text.partition("=")
-    if not equals:
-        raise DksvdError(f"{text!r} is not NAME=HOST:PORT")
-    return check_name(name.strip()), check_address(address.strip())
+    if not equals and ":" in name:
+        raise DksvdError(f"{text!r} is not NAME or NAME=HOST:PORT")
+    return check_name(name.strip()), check_address(address.strip()) if equals else None
 
 
 def prepare_member(folder: Path, name: str, address: str | None) -> Request:
     request = make_request(folder, name, address)
-    if name != COORDINATOR and not (folder / POLICY).exists():
+    if request.mask_key and not (folder / POLICY).exists():
         (folder / POLICY).write_text(Policy.template(), "utf-8")
     return request
 
 
-def provision(out: Path, addresses: Mapping[str, str]) -> list[str]:
+def _require_reachable(
+    roster: Roster, addresses: Mapping[str, str | None], relay: str | None
+) -> None:
+    """Checked before anything is written."""
+    taken = [name for name in addresses if name.lower() == RELAY and name not in roster.members]
+    if taken or (relay and RELAY in map(str.lower, roster.members)):
+        raise DksvdError(f"a site cannot be called {RELAY!r}: that name is for --relay HOST:PORT")
+    hidden = [name for name, address in addresses.items() if address is None]
+    if hidden and not (relay or roster.relay):
+        raise DksvdError(
+            f"{hidden[0]} has no address: write NAME=HOST:PORT, or give it a --relay to dial out to"
+        )
+
+
+def provision(
+    out: Path, addresses: Mapping[str, str | None], relay: str | None = None
+) -> list[str]:
     """Make what is missing and keep every key that exists. Returns the new members."""
     known = (out / AUTHORITY / CA_KEY).exists()
     if not known and any(out.glob(f"*/{TLS_CERTIFICATE}")):
         raise DksvdError(
             f"{out} has members but no {AUTHORITY}/: bring it back, or use a new --out"
         )
+    roster = Authority(out / AUTHORITY).roster() if known else Roster(coordinator_tls_key=NO_KEY)
+    _require_reachable(roster, addresses, relay)
     authority = Authority(out / AUTHORITY) if known else Authority.create(out / AUTHORITY)
-    roster, new = authority.roster(), []
+    new = []
     if roster.coordinator_tls_key == NO_KEY:
         authority.sign(prepare_member(out / COORDINATOR, COORDINATOR, None), out / COORDINATOR)
         new.append(COORDINATOR)
+    if relay and not roster.relay:
+        authority.sign(prepare_member(out / RELAY, RELAY, relay), out / RELAY)
+        new.append(RELAY)
     for name, address in addresses.items():
         if name not in roster.members:
             authority.sign(prepare_member(out / name, name, address), out / name)
             new.append(name)
-    members = authority.roster().members
+    signed = authority.roster()
+    members = signed.members
     changed = [
         members[name].replace(address=address)
         for name, address in addresses.items()
         if name in new or members[name].address != address
     ]
     # Only these entries are written, so an owner's own edits to a roster stay.
-    for name in (AUTHORITY, COORDINATOR, *members) if changed else ():
+    for name in (AUTHORITY, COORDINATOR, RELAY, *members) if changed or relay else ():
         if (path := out / name / ROSTER).exists():
-            reduce(Roster.including, changed, read_settings(path, Roster)).save(path)
+            own = read_settings(path, Roster)
+            if signed.relay and (relay or not own.relay):
+                own = own.with_relay(signed.relay.replace(address=relay or signed.relay.address))
+            reduce(Roster.including, changed, own).save(path)
     return new

@@ -22,7 +22,7 @@ from dksvd.models.scaler import Moments
 from dksvd.pipeline.model import Model, make_model
 from dksvd.pipeline.run_record import PHASES, RunRecord
 from dksvd.pipeline.stages import make_trainer
-from dksvd.wire.channels import CHUNK_BYTES, dial
+from dksvd.wire.channels import CHUNK_BYTES, neighbour_dialler
 from dksvd.wire.offers import offer_to_wire
 from dksvd.wire.v1 import site_pb2 as pb
 from site_server.consent import Budget
@@ -112,7 +112,7 @@ class Attempt:
             self.run,
             attempt,
             masks,
-            lambda peer: dial(host.folder, members[peer]),
+            neighbour_dialler(host.folder, admission.roster),
         )
         self._on_links()
         if self.cancelled.is_set():

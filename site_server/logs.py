@@ -27,6 +27,14 @@ class JsonFormatter(logging.Formatter):
         return _line({**fields})
 
 
+def log_as_json(own: logging.Logger) -> None:
+    """Write this logger's events, and any library's warnings, to standard error."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    own.setLevel(logging.INFO)
+
+
 class AuditLog:
     """audit.jsonl: who asked for what, what the policy said, and how many bytes went to whom."""
 

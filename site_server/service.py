@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import repeat
 from typing import NoReturn, cast
 
 import grpc
@@ -14,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from dksvd.base.errors import DksvdError, Refusal
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.pki.certificates import SITE, Identity
-from dksvd.pki.roster import COORDINATOR, Member
+from dksvd.pki.roster import COORDINATOR, Member, Relay
 from dksvd.simulation.comparison import own_gain
 from dksvd.wire.channels import CONNECT_SECONDS, dial
 from dksvd.wire.diagnosis import Diagnosis, diagnose
@@ -103,10 +104,10 @@ class SiteService(SiteServicer):
         unreachable = {}
         try:
             self.host.audit.record("checked", run=join.run[:64])
-            members = self.host.folder.roster().members
-            peers = [members[name] for name in members.keys() & {*join.sites}]
+            roster = self.host.folder.roster()
+            peers = [member for member in roster.site if member.name in join.sites]
             with ThreadPoolExecutor(32) as pool:
-                faults = zip(peers, pool.map(self._probe, peers), strict=True)
+                faults = zip(peers, pool.map(self._probe, peers, repeat(roster.relay)), strict=True)
                 unreachable = {peer.name: fault for peer, fault in faults if fault}
             report = pb.Report(joined=joined(self.host.admit(join)))
         except Exception as error:
@@ -171,17 +172,17 @@ class SiteService(SiteServicer):
             self.host.audit.record("interrupted" if cause else "refused", reason=text)
         return pb.Report(failure=pb.Failure(cause=cause, text=text))
 
-    def _probe(self, peer: Member) -> str:
+    def _probe(self, peer: Member, relay: Relay | None) -> str:
         if peer.name == self.host.folder.name:
             return ""
         try:
-            with dial(self.host.folder, peer) as channel:
+            with dial(self.host.folder, peer, relay) as channel:
                 health = health_pb2_grpc.HealthStub(channel)
                 health.Check(health_pb2.HealthCheckRequest(), timeout=CONNECT_SECONDS)
         except Diagnosis as diagnosis:
             return str(diagnosis)
         except grpc.RpcError as error:
-            return str(diagnose(self.host.folder, peer, error))
+            return str(diagnose(self.host.folder, peer, relay, error))
         return ""
 
     def _links_of(self, frame: pb.Frame) -> Links | None:

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from dksvd.pki.roster import AUTHORITY, COORDINATOR
+from dksvd.pki.roster import AUTHORITY, COORDINATOR, RELAY
 
 SITE = "site"
 VALID_DAYS = 1095
@@ -23,6 +23,7 @@ class Identity:
     name: str
     tls_key: str
     expires: datetime
+    certificate: bytes  # in PEM
 
     @staticmethod
     def of(pem: bytes) -> "Identity":
@@ -33,6 +34,7 @@ class Identity:
             fields.get(NameOID.COMMON_NAME, ""),
             key_pin(certificate.public_key()),
             certificate.not_valid_after_utc,
+            certificate.public_bytes(Encoding.PEM),
         )
 
 
@@ -50,8 +52,8 @@ def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def subject(name: str) -> x509.Name:
-    role = name if name in (COORDINATOR, AUTHORITY) else SITE
+def subject(name: str, relay: bool = False) -> x509.Name:
+    role = RELAY if relay else name if name in (COORDINATOR, AUTHORITY) else SITE
     return x509.Name(
         [
             x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
@@ -61,7 +63,11 @@ def subject(name: str) -> x509.Name:
 
 
 def issue(
-    authority: ec.EllipticCurvePrivateKey, name: str, key: CertificatePublicKeyTypes, days: float
+    authority: ec.EllipticCurvePrivateKey,
+    name: str,
+    key: CertificatePublicKeyTypes,
+    days: float,
+    relay: bool = False,
 ) -> bytes:
     now, root = datetime.now(UTC), name == AUTHORITY
     usage = x509.KeyUsage(
@@ -79,7 +85,7 @@ def issue(
     builder = (
         x509.CertificateBuilder()
         .issuer_name(subject(AUTHORITY))
-        .subject_name(subject(name))
+        .subject_name(subject(name, relay))
         .public_key(key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - timedelta(days=2))  # a slow clock must not find it too new
@@ -90,7 +96,7 @@ def issue(
         .add_extension(signer, critical=False)
     )
     if not root:
-        purposes = [ExtendedKeyUsageOID.CLIENT_AUTH]
+        purposes = [] if relay else [ExtendedKeyUsageOID.CLIENT_AUTH]  # The relay calls nobody.
         purposes += [ExtendedKeyUsageOID.SERVER_AUTH] if name != COORDINATOR else []
         builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
         names = x509.SubjectAlternativeName([x509.DNSName(tls_name(name))])

@@ -24,32 +24,50 @@ from dksvd.pki.folder import (
     read_key,
     write_key,
 )
-from dksvd.pki.roster import AUTHORITY, COORDINATOR, NO_KEY, Member, Roster
+from dksvd.pki.roster import AUTHORITY, COORDINATOR, NO_KEY, RELAY, Member, Relay, Roster
 
 
 class Request(Record):
     """Public: it holds no secret."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # In version 1 every site has an address, and there is no relay.
     name: str
-    address: str | None = None  # this and mask_key: sites only
-    mask_key: str | None = None
+    address: str | None = None
+    mask_key: str | None = None  # sites only
     csr: str
+
+    @property
+    def for_relay(self) -> bool:
+        return self.name == RELAY and self.mask_key is None
 
 
 def make_request(folder: Path, name: str, address: str | None = None) -> Request:
     """Makes the keys that the folder lacks and keeps those it has, as a renewal needs."""
+    relay = name == RELAY and not (folder / MASK_KEY).exists()  # An older site may have that name.
+    if relay and address is None:
+        raise DksvdError(f"the relay needs an address: write {RELAY}=HOST:PORT")
+    site = name != COORDINATOR and not relay
     folder.mkdir(0o700, parents=True, exist_ok=True)
     makers = {TLS_KEY: certificates.new_key, MASK_KEY: X25519PrivateKey.generate}
-    for file in [TLS_KEY] if name == COORDINATOR else makers:
+    for file in makers if site else [TLS_KEY]:
         if not (folder / file).exists():
             write_key(folder / file, makers[file]())
-    builder = x509.CertificateSigningRequestBuilder().subject_name(certificates.subject(name))
+    subject = certificates.subject(name, relay)
+    builder = x509.CertificateSigningRequestBuilder().subject_name(subject)
     csr = builder.sign(read_key(folder / TLS_KEY), SHA256()).public_bytes(Encoding.PEM).decode()
-    if name == COORDINATOR:
-        return Request(name=name, csr=csr)
+    if not site:
+        return Request(name=name, address=address, csr=csr)
     mask_key = read_key(folder / MASK_KEY).public_key().public_bytes_raw().hex()
     return Request(name=name, address=address, mask_key=mask_key, csr=csr)
+
+
+def _entered(roster: Roster, request: Request, pin: str) -> Roster:
+    if request.name == COORDINATOR:
+        return roster.replace(coordinator_tls_key=pin)
+    fields = request.model_dump(include={"name", "address", "mask_key"})
+    if request.for_relay:
+        return roster.with_relay(Relay(address=fields["address"], tls_key=pin))
+    return roster.including(Member(tls_key=pin, **fields))
 
 
 class Authority:
@@ -85,22 +103,19 @@ class Authority:
             csr = x509.load_pem_x509_csr(request.csr.encode())
         except ValueError:
             raise DksvdError("the request is damaged") from None
-        if not csr.is_signature_valid or csr.subject != certificates.subject(request.name):
+        name, relay = request.name, request.for_relay
+        if not csr.is_signature_valid or csr.subject != certificates.subject(name, relay):
             raise DksvdError("the request was changed after it was made")
         pin, roster = certificates.key_pin(csr.public_key()), self.roster()
-        if roster.pins.get(request.name, NO_KEY) not in (pin, NO_KEY) and not replace:
-            raise DksvdError(f"{request.name} is enrolled with other keys: is --replace meant?")
-        if request.name == COORDINATOR:
-            roster = roster.replace(coordinator_tls_key=pin)
-        else:
-            try:
-                fields = request.model_dump(include={"name", "address", "mask_key"})
-                roster = roster.including(Member(tls_key=pin, **fields))
-                Roster.model_validate(roster.model_dump())
-            except ValidationError as error:
-                raise DksvdError(explain(error)) from None
+        enrolled = roster.relay.tls_key if relay and roster.relay else roster.pins.get(name, NO_KEY)
+        if enrolled not in (pin, NO_KEY) and not replace:
+            raise DksvdError(f"{name} is enrolled with other keys: is --replace meant?")
+        try:
+            roster = _entered(roster, request, pin)
+        except ValidationError as error:
+            raise DksvdError(explain(error)) from None
         out.mkdir(0o700, parents=True, exist_ok=True)
-        certificate = certificates.issue(self._key, request.name, csr.public_key(), days)
+        certificate = certificates.issue(self._key, name, csr.public_key(), days, relay)
         write_atomically(out / CA_CERTIFICATE, (self.path / CA_CERTIFICATE).read_bytes())
         write_atomically(out / TLS_CERTIFICATE, certificate)
         for folder in self.path, out:

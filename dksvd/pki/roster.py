@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import re
+import socket
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -14,7 +15,7 @@ from dksvd.base.records import Record
 from dksvd.base.settings_files import to_toml
 from dksvd.base.storage import write_atomically
 
-COORDINATOR, AUTHORITY = "coordinator", "authority"
+COORDINATOR, AUTHORITY, RELAY = "coordinator", "authority", "relay"
 NO_KEY = "0" * 64
 
 
@@ -45,6 +46,14 @@ def check_address(address: str) -> str:
     return address
 
 
+def listen_address(address: str) -> str:
+    """The port on every interface, since a public name is often not the machine's own."""
+    host, port = split_address(address)
+    if host in ("localhost", "::1") or host.startswith("127."):
+        return address
+    return f"[::]:{port}" if socket.has_dualstack_ipv6() else f"0.0.0.0:{port}"
+
+
 SiteName = Annotated[str, AfterValidator(check_name)]
 Address = Annotated[str, AfterValidator(check_address)]
 Hex32 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -52,14 +61,20 @@ Hex32 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 class Member(Record):
     name: SiteName
-    address: Address
+    address: Address | None = None  # A site without one is reached through the relay.
     tls_key: Hex32  # SHA-256 of the certificate's public key
     mask_key: Hex32  # X25519
 
 
+class Relay(Record):
+    address: Address
+    tls_key: Hex32
+
+
 class Roster(Record):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # Version 1 has no relay.
     coordinator_tls_key: Hex32
+    relay: Relay | None = None
     site: tuple[Member, ...] = ()
 
     @model_validator(mode="after")
@@ -67,6 +82,10 @@ class Roster(Record):
         names = [member.name.lower() for member in self.site]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the site {twice[0]} is listed twice")
+        if self.relay and RELAY in names:
+            raise ValueError(f"a federation with a relay cannot have a site called {RELAY}")
+        if not self.relay and (hidden := [m.name for m in self.site if m.address is None]):
+            raise ValueError(f"{hidden[0]} has no address, so the federation needs a relay first")
         return self
 
     @property
@@ -74,16 +93,19 @@ class Roster(Record):
         return {member.name: member for member in self.site}
 
     @property
-    def addresses(self) -> dict[str, str]:
+    def addresses(self) -> dict[str, str | None]:
         return {member.name: member.address for member in self.site}
 
     @property
     def pins(self) -> dict[str, str]:
-        """The TLS key of each member, the coordinator among them."""
+        """The TLS key of each member, the coordinator among them. The relay is no member."""
         return {m.name: m.tls_key for m in self.site} | {COORDINATOR: self.coordinator_tls_key}
 
     def including(self, member: Member) -> Self:
         return self.replace(site=tuple((self.members | {member.name: member}).values()))
+
+    def with_relay(self, relay: Relay) -> Self:
+        return self.replace(version=2, relay=relay)
 
     def digest(self, sites: Iterable[str]) -> bytes:
         """Of the keys alone: two sites may well reach a third at different addresses."""

@@ -1,11 +1,17 @@
 """The one place where channels and servers get their options. Misspelt ones pass in silence."""
 
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
 import grpc
 
 from dksvd.pki.certificates import tls_name
 from dksvd.pki.folder import Folder
-from dksvd.pki.roster import Member
-from dksvd.wire.diagnosis import pinned_certificate
+from dksvd.pki.roster import Member, Relay, Roster
+from dksvd.wire.diagnosis import Diagnosis, pinned_certificate
+from dksvd.wire.relay import client
 
 PROTOCOL = 2
 CHUNK_BYTES = 2**20
@@ -13,6 +19,11 @@ CONNECT_SECONDS = 5
 PING_SECONDS, PING_TIMEOUT_SECONDS = 4, 8
 """A frozen peer or a cut link is noticed within their sum. gRPC's own threads answer pings, so a
 site that is busy computing is not taken for dead."""
+
+# With a relay at hand, a firewall that drops packets in silence is waited for no longer than this.
+_DIRECT_SECONDS = 2
+# Time for either of two neighbours to dial the other directly, before they turn to the relay.
+_DIRECT_LINK_SECONDS = 1.5
 
 _BOTH_ENDS = [
     ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
@@ -44,15 +55,82 @@ _CLIENT_OPTIONS = [
 ]
 
 
-def dial(folder: Folder, site: Member) -> grpc.Channel:
-    """A channel that accepts only the site's pinned key. Raises a Diagnosis if it has none.
+def dial(folder: Folder, site: Member, relay: Relay | None = None) -> grpc.Channel:
+    """A channel that accepts only the site's pinned key: direct if that works, or else relayed.
 
-    gRPC cannot pin a key, so the site's own certificate, and not the CA's, is its only root.
+    Raises a Diagnosis if there is none.
     """
-    root = pinned_certificate(folder, site)
+    if relay is None:
+        return _channel(folder, site, pinned_certificate(folder, site))
+    if site.address is None:
+        return _relayed(folder, site, relay)
+    probe = _probe(folder, site)
+    if probe.done() and not probe.exception():
+        return _channel(folder, site, probe.result())
+    try:
+        return _relayed(folder, site, relay)
+    except Diagnosis as relayed:
+        if not isinstance(direct := probe.exception(), Diagnosis):
+            return _channel(folder, site, probe.result())
+        cause = f"{direct.cause}, and {relayed.cause}"
+        fix = f"{direct.fix}, or {relayed.fix}"
+        raise Diagnosis(cause, fix, direct.lasting and relayed.lasting) from None
+
+
+def neighbour_dialler(folder: Folder, roster: Roster) -> Callable[[str], grpc.Channel]:
+    """For the links of one attempt, which both ends dial again and again until one is up.
+
+    A link carries vectors both ways, so it is direct if either end can reach the other.
+    """
+    members, relay, began = roster.members, roster.relay, time.monotonic()
+    probed: set[str] = set()
+
+    def dial_neighbour(name: str) -> grpc.Channel:
+        peer = members[name]
+        if relay is None:
+            return dial(folder, peer)
+        if peer.address and name not in probed:
+            probed.add(name)
+            if (probe := _probe(folder, peer)).done():
+                return _channel(folder, peer, probe.result())
+        elif not (peer.address or members[folder.name].address):
+            return _relayed(folder, peer, relay)
+        elif time.monotonic() > began + _DIRECT_LINK_SECONDS:
+            try:
+                return _relayed(folder, peer, relay)
+            except Diagnosis:
+                probed.discard(name)
+                raise
+        raise Diagnosis("it is not reached directly", "wait for it to dial")
+
+    return dial_neighbour
+
+
+def _probe(folder: Folder, site: Member) -> Future[bytes]:
+    """The certificate at the site's address. If that is slow to come, the future is not done."""
+    probe: Future[bytes] = Future()
+
+    def fetch() -> None:
+        try:
+            probe.set_result(pinned_certificate(folder, site))
+        except Exception as error:
+            probe.set_exception(error)
+
+    threading.Thread(target=fetch, daemon=True).start()
+    wait([probe], _DIRECT_SECONDS)
+    return probe
+
+
+def _relayed(folder: Folder, site: Member, relay: Relay) -> grpc.Channel:
+    certificate, tunnel = client.call(folder, relay, site)
+    return _channel(folder, site, certificate, client.entrance(tunnel))
+
+
+def _channel(folder: Folder, site: Member, root: bytes, target: str = "") -> grpc.Channel:
+    """gRPC cannot pin a key, so the site's own certificate, and not the CA's, is its only root."""
     credentials = grpc.ssl_channel_credentials(root, folder.key, folder.certificate)
     options = [*_CLIENT_OPTIONS, ("grpc.default_authority", tls_name(site.name))]
-    return grpc.secure_channel(f"dns:///{site.address}", credentials, options)
+    return grpc.secure_channel(target or f"dns:///{site.address}", credentials, options)
 
 
 def server_credentials(folder: Folder) -> grpc.ServerCredentials:

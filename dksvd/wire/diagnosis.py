@@ -8,7 +8,7 @@ import grpc
 
 from dksvd.pki.certificates import Identity, tls_name
 from dksvd.pki.folder import Folder
-from dksvd.pki.roster import Member, split_address
+from dksvd.pki.roster import Member, Relay, split_address
 
 # For each of a host's addresses: short, so that there is time to try IPv4 after a dead IPv6 route.
 _CONNECT_SECONDS = 2
@@ -26,11 +26,26 @@ class Diagnosis(Exception):
         return f"{self.cause}: {self.fix}"
 
 
+def peer_identity(connection: ssl.SSLSocket) -> Identity:
+    return Identity.of(ssl.DER_cert_to_PEM_cert(connection.getpeercert(True) or b"").encode())
+
+
+def require_pin(identity: Identity, pin: str, key: str) -> None:
+    if identity.tls_key != pin:
+        raise Diagnosis(
+            f"{key} is not the one in roster.toml",
+            "if its owner confirms a new key, copy the authority's new roster to every member",
+            lasting=True,
+        )
+
+
 def pinned_certificate(folder: Folder, site: Member) -> bytes:
     """The site's certificate in PEM, if the CA signed it and its key is the roster's.
 
     Raises a Diagnosis otherwise. Nothing is sent but the handshake.
     """
+    if site.address is None:
+        raise Diagnosis("it has no address", "call it through the relay")
     authority = folder.authority.decode("ascii", "ignore")
     context = ssl.create_default_context(cadata=authority)
     context.set_alpn_protocols(["h2"])
@@ -38,16 +53,11 @@ def pinned_certificate(folder: Folder, site: Member) -> bytes:
         with socket.create_connection(split_address(site.address), _CONNECT_SECONDS) as plain:
             plain.settimeout(_HANDSHAKE_SECONDS)
             with context.wrap_socket(plain, server_hostname=tls_name(site.name)) as secured:
-                certificate = ssl.DER_cert_to_PEM_cert(secured.getpeercert(True) or b"").encode()
+                identity = peer_identity(secured)
     except OSError as error:
         raise _handshake_fault(error, site.address) from None
-    if Identity.of(certificate).tls_key != site.tls_key:
-        raise Diagnosis(
-            f"the TLS key at {site.address} is not the one in roster.toml",
-            "if its owner confirms a new key, copy the authority's new roster to every member",
-            lasting=True,
-        )
-    return certificate
+    require_pin(identity, site.tls_key, f"the TLS key at {site.address}")
+    return identity.certificate
 
 
 def _handshake_fault(error: OSError, address: str) -> Diagnosis:
@@ -83,11 +93,12 @@ def site_verdict(error: grpc.RpcError) -> Diagnosis | None:
     return None
 
 
-def diagnose(folder: Folder, site: Member, error: grpc.RpcError) -> Diagnosis:
+def diagnose(folder: Folder, site: Member, relay: Relay | None, error: grpc.RpcError) -> Diagnosis:
     if verdict := site_verdict(error):
         return verdict
     try:
-        pinned_certificate(folder, site)
+        if relay is None:  # With a relay, the address need not work.
+            pinned_certificate(folder, site)
     except Diagnosis as diagnosis:
         return diagnosis
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:

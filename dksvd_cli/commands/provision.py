@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from dksvd.base.errors import DksvdError
-from dksvd.pki.roster import COORDINATOR
+from dksvd.pki.roster import COORDINATOR, check_address
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, provision
 
@@ -13,20 +13,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         nargs="+",
         default=[],
-        metavar="NAME=HOST:PORT",
-        help="a site, and the address at which the others reach it; leave out sites that will "
-        "make their own keys with `dksvd request`",
+        metavar="NAME[=HOST:PORT]",
+        help="a site, and the address at which the others reach it; a site without one dials out "
+        "to the relay; leave out sites that will make their own keys with `dksvd request`",
     )
+    parser.add_argument("--relay", metavar="HOST:PORT", help="where all members reach a relay")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.epilog = "Run it again on the same DIR to add or move a site. No existing key changes."
+    parser.epilog = (
+        "Run it again on the same DIR to add or move a site or the relay. All keys stay."
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     sites = list(map(parse_site, args.site))
-    for part, given in ("name", [n.lower() for n, _ in sites]), ("address", [a for _, a in sites]):
+    relay = None if args.relay is None else check_address(args.relay.strip())
+    addresses = [address for _, address in sites if address]
+    if relay in addresses:
+        raise DksvdError(f"a site and the relay have the address {relay}")
+    for part, given in ("name", [name.lower() for name, _ in sites]), ("address", addresses):
         if twice := [item for item in given if given.count(item) > 1]:
             raise DksvdError(f"two sites have the {part} {twice[0]}")
-    new = provision(args.out, dict(sites))
+    new = provision(args.out, dict(sites), relay)
     lines = [
         f"New folders in {args.out}: {', '.join(new) or 'none'}.",
         "Give each member its own folder alone, and keep authority/ away from all of them.",

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR/NAME")
     parser.add_argument("--data", required=True, metavar="FILE", help=options.DATA)
     parser.add_argument("--test", metavar="FILE", help="test rows, in place of a share")
-    parser.add_argument("--listen", metavar="HOST:PORT", help="default: the roster's port")
+    parser.add_argument("--listen", metavar="HOST:PORT", help="default: the roster's port, if any")
     parser.add_argument("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics there")
     parser.add_argument(
         "--no-compare", action="store_true", help="after a run, do not also train alone to compare"

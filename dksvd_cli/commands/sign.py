@@ -24,6 +24,6 @@ def run(args: argparse.Namespace) -> None:
     Authority(args.authority).sign(request, args.out, args.days, args.replace)
     lines = [
         f"Signed {request.name}. Copy the files in {args.out} into its folder.",
-        f"If it is new or has new keys, every member needs {args.authority / ROSTER}.",
+        f"If it or its keys are new, all members and any relay need {args.authority / ROSTER}.",
     ]
     show(args.json, {"name": request.name, "out": str(args.out)}, lines)

@@ -5,8 +5,9 @@ from typing import Any
 from coordinator.polling import statuses
 from dksvd.base.errors import DksvdError
 from dksvd.pki.folder import Folder
-from dksvd.pki.roster import COORDINATOR
+from dksvd.pki.roster import COORDINATOR, RELAY
 from dksvd.wire.diagnosis import Diagnosis
+from dksvd.wire.relay.client import relay_fault
 from dksvd_cli.output import show, table_lines
 
 
@@ -19,7 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder = Folder(args.folder)
-    addresses = folder.roster().addresses
+    if folder.identity.role == RELAY:
+        raise DksvdError("the relay may call nobody: give the coordinator's folder, or a site's")
+    roster = folder.roster()
+    addresses = roster.addresses
     if folder.name != COORDINATOR:
         if folder.name not in addresses:
             raise DksvdError(f"{folder.name} is not in its own roster.toml")
@@ -36,5 +40,13 @@ def run(args: argparse.Namespace) -> int:
         cells = [*fields.values(), ", ".join(reply.waiting_for)]
         # A site that is still joining has a phase, but no run yet.
         rows.append([site, *(cells if reply.run or reply.phase else ["idle", "", "", "", ""])])
-    show(args.json, {"sites": sites}, [*table_lines(rows), *faults])
+    lines, relay = table_lines(rows), None
+    if roster.relay and not args.at:
+        relay = {"address": roster.relay.address}
+        if fault := relay_fault(folder, roster.relay):
+            relay["fault"] = str(fault)
+            faults.insert(0, f"{RELAY}: {fault}")
+        else:
+            lines.append(f"The relay at {roster.relay.address} answers.")
+    show(args.json, {"sites": sites, "relay": relay}, [*lines, *faults])
     return bool(faults)

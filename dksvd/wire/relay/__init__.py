@@ -1,0 +1,1 @@
+"""The relay, through which members that accept no inbound connection reach each other."""
