@@ -19,6 +19,7 @@ from dksvd.wire.relay.client import relay_fault
 from dksvd.wire.v1 import site_pb2 as pb
 from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
+from site_server.dataset import Dataset
 from site_server.host import Host
 from site_server.policy import POLICY, Policy
 
@@ -87,7 +88,9 @@ class Federation:
 
     def start(self, site, **options):
         host = Host(
-            Folder(self.root / site), *self.tables[site], **{"compare_alone": False} | options
+            Folder(self.root / site),
+            Dataset.of(*self.tables[site]),
+            **{"compare_alone": False} | options,
         )
         self.running[site] = Daemon(host, self.addresses[site])
 

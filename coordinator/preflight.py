@@ -1,11 +1,13 @@
 """Finding what would stop a run before it starts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from coordinator.conductor import ROSTER_DIFFERS, join_command
 from coordinator.journal import Journal
 from coordinator.polling import ask_all
 from dksvd.base.errors import DksvdError
+from dksvd.data.columns import Columns
 from dksvd.engine.offers import agree
 from dksvd.methods import Method
 from dksvd.pipeline.topology import build_graph, make_plan
@@ -45,7 +47,12 @@ def _dead_edge(a: str, b: str, from_a: str, from_b: str) -> Finding:
     return Finding(f"{a}-{b}", text)
 
 
-def check(folder: Folder, job: Method, model_copy: bool) -> tuple[list[Finding], list[Opening]]:
+def check(
+    folder: Folder,
+    job: Method,
+    model_copy: bool,
+    on_columns: Callable[[Columns], None] = lambda columns: None,
+) -> tuple[list[Finding], list[Opening]]:
     roster = folder.roster()
     addresses = roster.addresses
     graph = build_graph(list(addresses), job)
@@ -72,7 +79,7 @@ def check(folder: Folder, job: Method, model_copy: bool) -> tuple[list[Finding],
             findings.append(_dead_edge(a, b, unreachable[a][b], unreachable[b][a]))
     try:
         if offers:
-            agree(offers, job)
+            on_columns(agree(offers, job))
     except DksvdError as error:
         findings.append(Finding("data", str(error)))
     if job.epsilon and not job.classes and any(offer.label for offer in offers.values()):

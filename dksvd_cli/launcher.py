@@ -25,6 +25,7 @@ from dksvd.data.table import SiteTables
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.pki.folder import Folder
 from site_server.daemon import serve
+from site_server.dataset import Dataset
 from site_server.host import Host
 
 LOG = "log"
@@ -73,7 +74,7 @@ def _serve_until_closed(connection: Connection, folder: Path) -> None:
             os.kill(os.getpid(), signal.SIGKILL)  # its folder is about to go: nothing to save
 
     threading.Thread(target=stop_with_command, daemon=True).start()
-    host = Host(Folder(folder), table, test, compare_alone=False)
+    host = Host(Folder(folder), Dataset.of(table, test), compare_alone=False)
     serve(host, "127.0.0.1:0", lambda port: connection.send_bytes(b"%d" % port))
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -61,6 +62,8 @@ def main(words: Sequence[str] | None = None) -> int:
     for number in signal.SIGTERM, signal.SIGHUP:  # so that clean-up runs for them too
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
+    # The commands say this themselves, with exact counts.
+    warnings.filterwarnings("ignore", ".*(outside the training range|new to the model)")
     try:
         args = _parse(sys.argv[1:] if words is None else words)
         return args.run(args) or 0

@@ -20,7 +20,14 @@ if TYPE_CHECKING:
     from dksvd.pipeline.model import Model
 
 DATA = "a file, a folder of Parquet files, or a database URL"
-_JOINED = {"ignore", "categorical", "classes", "label_map", "class_weight"}  # may be repeated
+_JOINED = {
+    "ignore",
+    "keep",
+    "categorical",
+    "classes",
+    "label_map",
+    "class_weight",
+}  # may be repeated
 
 
 def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, Any]) -> Any:
@@ -34,7 +41,7 @@ def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, A
             details = {"choices": get_args(field.annotation), "type": str.lower}
         elif name == "method":
             details = {"choices": list(METHODS), "type": str.lower}
-        elif name in _JOINED or name in ("missing", "not_missing"):
+        elif name in _JOINED or name in ("levels", "missing", "not_missing"):
             details["action"] = "append"
         words = f"{field.description}{default}".replace("%", "%%")
         flag = "--" + name.replace("_", "-")

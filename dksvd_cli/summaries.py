@@ -31,13 +31,6 @@ def evaluation_lines(figures: Evaluation) -> list[str]:
     return [*lines, "", *table_lines([["class", "recall", *(f"as {c}" for c in recalls)], *rows])]
 
 
-def unseen_lines(unseen: Mapping[str, int]) -> list[str]:
-    return [
-        f"{rows:,} rows have a value in {column!r} that is new to the model, so counts as missing."
-        for column, rows in unseen.items()
-    ]
-
-
 def show_training(
     as_json: bool,
     out: Path | None,

@@ -127,7 +127,7 @@ class Attempt:
         aggregator = Aggregator(
             name, plan, job.safeguards, secret, masks if job.protected else None, record
         )
-        tables = admission.table, admission.test_table
+        tables = admission.tables(store.manifest)
         site = Site(job, *tables, len(plan.sites), name, self.tell_owner)
         trainer = make_trainer(job, site, aggregator, store.restore(start.step))
         while trainer.state.step < start.skip_to and not trainer.finished:
@@ -216,7 +216,7 @@ class Attempt:
         host, run = self.host, RunRecord.model_validate_json(finish.run_record_json)
         model = make_model(admission.proposal.job, self.trainer.state, run)
         self._debit(model.job, 1)  # the model states the whole ε
-        own = model.with_missing_codes(host.missing, host.table)
+        own = model.with_missing_codes(host.dataset.missing, admission.data.table)
         (host.folder.path / "models").mkdir(exist_ok=True)
         own.save(host.folder.path / "models" / f"{self.run}.dksvd")
         own.save(host.folder.path / "model.dksvd")

@@ -1,28 +1,26 @@
 """What a daemon holds from start to stop: its folder, its rows, and its verdicts on jobs."""
 
-import hashlib
 import json
 import re
 import secrets
 import threading
 from dataclasses import dataclass, field
-from functools import cached_property
-
-import numpy as np
 
 from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.base.errors import DksvdError, Refusal
 from dksvd.base.version import RELEASE
-from dksvd.data.columns import Columns, numbered_columns
+from dksvd.data.columns import Columns, missing_codes, numbered_columns
+from dksvd.data.sampling import strided, thinned, thinning_for
 from dksvd.data.schema import Schema
-from dksvd.data.table import Table
+from dksvd.data.table import SiteTables
 from dksvd.engine.offers import Offer, label_column, make_offer
-from dksvd.methods import make_job
+from dksvd.methods import Method, make_job
 from dksvd.pki.folder import MASK_KEY, Folder, read_key
 from dksvd.pki.roster import COORDINATOR, Roster
 from dksvd.wire.channels import PROTOCOL
 from dksvd.wire.v1 import site_pb2 as pb
 from site_server.consent import Approvals, Budget, Proposal
+from site_server.dataset import Dataset, Snapshot
 from site_server.logs import AuditLog, Metrics
 from site_server.policy import POLICY, Policy
 from site_server.run_store import RunManifest, RunStore
@@ -36,18 +34,24 @@ class Admission:
     proposal: Proposal
     policy: Policy
     roster: Roster
-    table: Table  # only the columns on offer
-    test_table: Table | None
+    data: Snapshot
     offer: Offer
     store: RunStore | None  # if the run has started here before
+
+    def tables(self, manifest: RunManifest) -> SiteTables:
+        """The rows and columns that the run uses."""
+        one_in, seed = manifest.columns.thinning, int(manifest.secret, 16)
+        table, test = self.data.table, self.data.test_table
+        return (
+            self.policy.offered(thinned(table, one_in, seed)),
+            None if test is None else self.policy.offered(thinned(test, one_in, seed + 1)),
+        )
 
 
 @dataclass
 class Host:
     folder: Folder
-    table: Table
-    test_table: Table | None = None
-    missing: tuple[str, ...] = ()  # the owner's codes, for the site's own model file
+    dataset: Dataset
     compare_alone: bool = True
     metrics: Metrics = field(default_factory=lambda: Metrics(None))
 
@@ -55,21 +59,11 @@ class Host:
         self.mask_key = read_key(self.folder.path / MASK_KEY)
         self.audit = AuditLog(self.folder.path)
         self.store: RunStore | None = None
+        self._run_data: Snapshot | None = None  # what that run began with, while it may go on
         self._store_lock = threading.Lock()  # a Check may come while a run begins
 
     def policy(self) -> Policy:
         return Policy.load(self.folder.path)
-
-    @cached_property
-    def data_hash(self) -> str:
-        total = hashlib.sha256()
-        for table in filter(None, [self.table, self.test_table]):
-            total.update(repr((table.number_names, table.numbers.shape)).encode())
-            for start in range(0, len(table), 4096):
-                total.update(np.ascontiguousarray(table.numbers[start : start + 4096]).data)
-            for name, texts in table.texts.items():
-                total.update(repr((name, texts.values)).encode() + texts.codes.tobytes())
-        return total.hexdigest()
 
     def admit(self, join: pb.Join) -> Admission:
         """Raises a Refusal, or says what the site would bring. Nothing is spent yet."""
@@ -81,29 +75,39 @@ class Host:
         except DksvdError as error:
             raise Refusal(f"its {POLICY} or roster has a fault, which its log names") from error
         self._require_members(roster, sites)
-        policy.admit(job, len(sites), len(self.table), proposal.model_copy_wanted)
+        store = self._store_of(join.run)
+        data = (store and self._run_data) or self.dataset.current()
+        policy.admit(job, len(sites), len(data.table), proposal.model_copy_wanted)
         if job.epsilon:
             noise_multiplier(job.epsilon, job.delta)  # it refuses if the accountant is missing
-        if store := self._store_of(join.run):
-            self._require_unchanged(store, proposal)
+        if store:
+            self._require_unchanged(store, proposal, data)
         else:
-            self._require_consent(proposal, policy)
+            self._require_consent(proposal, policy, data)
 
         # Only a job that has come this far learns anything of the columns.
-        table = policy.offered(self.table)
-        test_table = None if self.test_table is None else policy.offered(self.test_table)
-        schema, test_schema = Schema(table), None if test_table is None else Schema(test_table)
-        policy.admit_columns(job, schema, label_column(schema, job))
-        offer = make_offer(schema, job, test_schema).replace(numbered=numbered_columns(self.table))
+        offer = self._offer(job, policy, data)
         policy.admit_demand(job, job.demand(len(offer.columns), max(2, len(job.classes))))
-        return Admission(join.run, proposal, policy, roster, table, test_table, offer, store)
+        return Admission(join.run, proposal, policy, roster, data, offer, store)
+
+    def _offer(self, job: Method, policy: Policy, data: Snapshot) -> Offer:
+        schema, test = Schema(policy.offered(strided(data.table))), data.test_table
+        policy.admit_columns(job, schema, label_column(schema, job))
+        test_schema = None if test is None else Schema(policy.offered(strided(test)))
+        offer = make_offer(schema, job, test_schema)
+        codes = missing_codes(self.dataset.missing, data.table)
+        return offer.replace(
+            numbered=numbered_columns(data.table),
+            thinning=thinning_for(len(data.table)),
+            missing={n: own for n, own in codes.items() if n in ("", offer.label, *offer.columns)},
+        )
 
     def _store_of(self, run: str) -> RunStore | None:
         with self._store_lock:
             self.store = self.store or RunStore.open(self.folder.path)
             return self.store if self.store and self.store.manifest.run == run else None
 
-    def _require_consent(self, proposal: Proposal, policy: Policy) -> None:
+    def _require_consent(self, proposal: Proposal, policy: Policy, data: Snapshot) -> None:
         budget, approvals = Budget.load(self.folder.path), Approvals(self.folder.path)
         budget.require(proposal.job, policy)
         if policy.approve_jobs:
@@ -111,7 +115,7 @@ class Host:
         elif not proposal.job.epsilon:
             # Each run has new noise, so the average of many runs would have little.
             most = policy.most_unapproved_jobs
-            if budget.jobs.get(self.data_hash, 0) >= most:
+            if budget.jobs.get(data.digest, 0) >= most:
                 approvals.require(proposal, f"after {most} jobs without --epsilon on this data, ")
 
     def begin_run(self, admission: Admission, columns: Columns) -> RunStore:
@@ -119,19 +123,20 @@ class Host:
         path, proposal = self.folder.path, admission.proposal
         admission.offer.require_covers(columns)
         if not proposal.job.epsilon:
-            Budget.load(path).count_job(path, self.data_hash)
+            Budget.load(path).count_job(path, admission.data.digest)
         Approvals(path).use(proposal)
         manifest = RunManifest(
             release=RELEASE,
             run=admission.run,
             proposal=proposal,
             columns=columns,
-            data=self.data_hash,
+            data=admission.data.digest,
             secret=secrets.token_hex(32),
         )
         with self._store_lock:
             self.store = None  # if the new store cannot be made, the old one is gone all the same
             store = self.store = RunStore.create(path, manifest)
+            self._run_data = admission.data
         return store
 
     def _require_members(self, roster: Roster, sites: tuple[str, ...]) -> None:
@@ -145,14 +150,14 @@ class Host:
         if members[name].mask_key != self.mask_key.public_key().public_bytes_raw().hex():
             raise Refusal(f"its {MASK_KEY} is not the one in its roster.toml")
 
-    def _require_unchanged(self, store: RunStore, proposal: Proposal) -> None:
+    def _require_unchanged(self, store: RunStore, proposal: Proposal, data: Snapshot) -> None:
         first, release = store.manifest.proposal, store.manifest.release
         if release != RELEASE:
             raise Refusal(f"release {release} began this run, and only that one can finish it")
         fewer = first.job.allow_dropouts and set(proposal.sites) <= set(first.sites)
         if proposal != (first.replace(sites=proposal.sites) if fewer else first):
             raise Refusal("the run began with another job or other sites: start a new run")
-        if store.manifest.data != self.data_hash:
+        if store.manifest.data != data.digest:
             raise Refusal("its data has changed since the run began: restore it, or start anew")
 
 

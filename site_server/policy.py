@@ -100,6 +100,14 @@ class Policy(Record):
             wanted = schema.need(self.group, f"`group` in its {POLICY}")
             if job.group is None or schema.find(job.group) != wanted:
                 raise Refusal(f"its policy needs --group {wanted}")
+        for name in job.levels:
+            # As for the label below. Under --epsilon the noise covers a listed name.
+            named = self.columns is not None or self.least_protection == "none" or job.epsilon
+            if not named and schema.variety(schema.need(name, "--levels")) > Variety.FEW:
+                raise Refusal(
+                    f"column {name!r} has over {FEW_VALUES} values, so it takes --levels only "
+                    f"with --epsilon, or if its owner lists it under `columns` in {POLICY}"
+                )
         if label is None or label == schema.own_label:
             return
         if self.labels is not None:

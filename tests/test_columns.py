@@ -57,7 +57,7 @@ def test_a_category_of_one_site_is_kept_and_other_spellings_are_pointed_out():
     model = trained(frames, told)
     assert model.encoding.categories == (("Daily", "Never", "No", "Yes"),)
     assert any(site == "s2" and "never has No, Yes" in notice for site, notice in told)
-    assert model.unseen(as_table(clinic(5).assign(Smoker=1), None)) == {"Smoker": 200}
+    assert model.drift(as_table(clinic(5).assign(Smoker=1), None)).unseen == {"Smoker": 200}
 
 
 def test_missing_values_and_unseen_categories_still_get_a_prediction():
@@ -107,7 +107,7 @@ def test_rare_values_and_names_never_leave(monkeypatch):
     with pytest.raises(DksvdError, match="too many distinct"):
         trained(frames, label="Record", label_map=records | {"record 0-1": "picked"})
     assert {name for _, name in written} == {"Yes", "No", "Benign", "Malignant"}
-    assert any("'Record' is left out" in note for note in model.notes)
+    assert any(note.startswith("Left out") and "'Record'" in note for note in model.notes)
     assert any(
         site == "s0" and notice.startswith("2 rows here are left out") for site, notice in told
     )

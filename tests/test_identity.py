@@ -29,6 +29,7 @@ from dksvd.wire.v1 import site_pb2 as pb
 from dksvd.wire.v1.site_pb2_grpc import SiteStub
 from dksvd_cli.provisioning import provision
 from site_server.daemon import Daemon
+from site_server.dataset import Dataset
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
 from site_server.service import SiteService
@@ -96,7 +97,7 @@ def calls_to_impostor(federation, monkeypatch):
     monkeypatch.setattr(SiteService, "_caller", noting)
     federation.stop("s1")
     federation.running["s1"] = Daemon(
-        Host(folder, *federation.tables["s1"]), federation.addresses["s1"]
+        Host(folder, Dataset.of(*federation.tables["s1"])), federation.addresses["s1"]
     )
     return calls
 
@@ -211,7 +212,7 @@ def test_health_answers_and_a_second_daemon_cannot_share_the_port(federation, mo
     assert reply.status == reply.SERVING
     with pytest.raises(DksvdError, match="port is in use"):
         Daemon(
-            Host(Folder(federation.root / "s1"), *federation.tables["s1"]),
+            Host(Folder(federation.root / "s1"), Dataset.of(*federation.tables["s1"])),
             federation.addresses["s0"],
         )
 

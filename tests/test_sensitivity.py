@@ -70,6 +70,12 @@ def copies_in_groups():
     return replace(table, texts=table.texts | {"id": patient}, order=(*table.order, "id"))
 
 
+def long_tailed_codes():
+    table = mixed_table()
+    codes = Texts.of(np.array([f"C{n % 3 if n % 2 else n}" for n in range(len(table))]))
+    return replace(table, texts=table.texts | {"ward": codes})
+
+
 def visits():
     """Patients with one to forty rows each. The first has them all in a ward of their own."""
     table, random = mixed_table(1500), np.random.default_rng(0)
@@ -163,6 +169,7 @@ CASES = {
     "epsilon, images": (images, {"epsilon": 8, "classes": "0,1,2"}),
     "copies": (copies_in_groups, {"ignore": "id"}),
     "copies in groups": (copies_in_groups, {"group": "id"}),
+    "long-tailed codes": (long_tailed_codes, {}),
     "visits": (visits, {"group": "id"}),
     "visits, dksvd": (visits, {"group": "id", "method": "dksvd"}),
     "visits, epsilon": (visits, {"group": "id", "epsilon": 20}),

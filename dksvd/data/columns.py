@@ -1,19 +1,27 @@
 """Finding a table's columns, and the columns that a federation has agreed on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
+from pydantic import Field
 
 from dksvd.base.errors import Refusal
 from dksvd.base.records import Record
-from dksvd.data.table import Table, Texts, find_place, positions, value_key
+from dksvd.data.table import Table, Texts, find_place, is_number, positions, value_key
 
 
 class Columns(Record):
     label: str | None  # None: dictionary learning without labels
     numbers: tuple[str, ...]
     texts: tuple[str, ...] = ()
-    identifiers: tuple[str, ...] = ()  # left out
+    varied: tuple[str, ...] = ()  # texts with so many values that the rare ones are pooled
+    # These three are left out.
+    identifiers: tuple[str, ...] = ()
+    record_numbers: tuple[str, ...] = ()
+    empty: tuple[str, ...] = ()
+    missing: dict[str, tuple[str, ...]] = {}  # the codes for missing values that all sites declare
+    partly_missing: tuple[str, ...] = ()  # the columns for which only some sites declare a code
+    thinning: int = Field(1, ge=1)  # each site uses one row in so many
     image_shape: tuple[int, int, int] | None = None
     numbered: int = 0  # how many columns the files had, if they had no names
     units: dict[str, str] = {}  # as in Table.units, or FLAG
@@ -62,6 +70,23 @@ def written_texts(table: Table, name: str) -> Texts:
     codes = np.where(np.isnan(numbers), -1, cells.codes)
     held = np.bincount(codes + 1, minlength=len(cells.values) + 1)[1:] > 0
     return Texts(codes, cells.values).only(held)
+
+
+def category_texts(table: Table, name: str) -> Texts:
+    """As written, unless that is in a notation such as 1,5 that other sites may not share."""
+    texts = written_texts(table, name)
+    if name in table.texts or all(is_number(value_key(value)) for value in texts.values):
+        return texts
+    return column_texts(table, name)
+
+
+def missing_codes(entries: Iterable[str], table: Table) -> dict[str, tuple[str, ...]]:
+    """An owner's --missing entries by the table's own column names; "" is any column."""
+    codes: dict[str, tuple[str, ...]] = {}
+    for column, _, code in (entry.rpartition("=") for entry in entries):
+        if (name := find_column(table, column) if column else "") is not None:
+            codes[name] = (*codes.get(name, ()), value_key(code))
+    return codes
 
 
 def renamed(texts: Texts, label_map: Mapping[str, str]) -> Texts:

@@ -1,5 +1,6 @@
 """From a table's columns to the federation's numbers and classes."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, repeat
@@ -10,7 +11,8 @@ from pydantic import ValidationInfo, field_validator
 
 from dksvd.base.errors import DksvdError
 from dksvd.base.records import Record
-from dksvd.data.columns import Columns, column_names, column_texts, renamed
+from dksvd.data.columns import Columns, category_texts, column_names, column_texts, renamed
+from dksvd.data.spellings import tidy
 from dksvd.data.table import (
     FLAG,
     MISSING_WORDS,
@@ -28,6 +30,14 @@ from dksvd.data.table import (
 MISSING, UNKNOWN = -1, -2
 """In place of a class or category: the cell is empty, or holds a value that is not listed."""
 
+OTHER = "(other)"
+"""The last category of a varied column. It stands for all values too rare to be named."""
+
+_MAX_LISTED = 60
+_IDENTIFIER = "left out, as nearly every value is different, like a name"
+_RECORD_NUMBER = "left out as record numbers, whose integers never repeat (--keep uses them)"
+_UNNAMED = "left out, as too few rows share any one value for it to be named (--levels names them)"
+
 
 class Encoding(Record):
     columns: Columns
@@ -39,6 +49,35 @@ class Encoding(Record):
     def width(self) -> int:
         """The numbers, then one column for each category."""
         return len(self.columns.numbers) + sum(map(len, self.categories))
+
+    def column_notes(self) -> dict[str, str]:
+        """Each column's kind, or why it is left out."""
+        columns = self.columns
+        notes = {
+            n: described(columns.units.get(n, "")).removeprefix("plain ") for n in columns.numbers
+        }
+        for place, name in enumerate(columns.texts):
+            unnamed = self.categories and not self.categories[place]
+            notes[name] = _UNNAMED if unnamed else "categories"
+        return (
+            notes
+            | dict.fromkeys(columns.identifiers, _IDENTIFIER)
+            | dict.fromkeys(columns.record_numbers, _RECORD_NUMBER)
+            | dict.fromkeys(columns.empty, "left out, as it is empty at every site")
+        )
+
+    def column_lines(self) -> list[str]:
+        """The same in sentences, with the columns of one kind together."""
+        by_note = defaultdict(list)
+        for name, note in self.column_notes().items():
+            by_note[note].append(repr(name))
+        lines = []
+        for note, names in by_note.items():
+            # Every column that is left out is named, however many there are.
+            many = len(names) > _MAX_LISTED and not note.startswith("left out")
+            listed = f"{len(names):,} columns" if many else ", ".join(names)
+            lines.append(f"{note[0].upper()}{note[1:]}: {listed}.")
+        return lines
 
     def labels(self, table: Table, column: str, missing: Sequence[str] = ()) -> np.ndarray:
         texts = renamed(_cells(table, column, self.classes), self.label_map)
@@ -64,7 +103,9 @@ class Encoding(Record):
 
 def _cells(table: Table, column: str, listed: Sequence[str]) -> Texts:
     """If training took a word such as NA for a real value, it is one here too."""
-    texts, real = column_texts(table, column), MISSING_WORDS.intersection(map(value_key, listed))
+    keys = set(map(value_key, listed))
+    texts = (category_texts if len(keys) < len(listed) else column_texts)(table, column)
+    real = MISSING_WORDS & keys
     if not real or column not in table.written:
         return texts
     cells = table.written[column]
@@ -76,12 +117,16 @@ def _cells(table: Table, column: str, listed: Sequence[str]) -> Texts:
 def _places(
     texts: Texts, listed: Sequence[str], missing: Sequence[str] = (), flags: bool = False
 ) -> np.ndarray:
-    place = dict.fromkeys(missing, MISSING) | {value_key(v): n for n, v in enumerate(listed)}
+    """A value matches in any spelling, unless the list itself tells its spellings apart."""
+    keys, exact = Counter(map(value_key, listed)), {v: n for n, v in enumerate(listed)}
+    place = dict.fromkeys(missing, MISSING)
+    place |= {value_key(v): n for v, n in exact.items() if keys[value_key(v)] == 1}
     if flags and are_flags(listed):
         by_truth = {TRUTH[value_key(value)]: n for n, value in enumerate(listed)}
         place = {key: by_truth.get(truth, UNKNOWN) for key, truth in TRUTH.items()} | place
-    places = [*(place.get(value_key(value), UNKNOWN) for value in texts.values), MISSING]
-    return np.array(places, np.int32)[texts.codes]
+    other = exact.get(OTHER, UNKNOWN)
+    places = [exact.get(tidy(value), place.get(value_key(value), other)) for value in texts.values]
+    return np.array([*places, MISSING], np.int32)[texts.codes]
 
 
 class EncodedTable:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from functools import lru_cache
+from hashlib import blake2b
 from itertools import compress
 
 import numpy as np
@@ -126,6 +127,11 @@ class Texts:
 
     def take(self, rows: np.ndarray | slice) -> "Texts":
         return Texts(self.codes[rows], self.values)
+
+    def hashes(self, key: Callable[[str], str] = str) -> np.ndarray:
+        """64 bits for each value, and then a zero, which the code for missing picks."""
+        digests = (blake2b(key(value).encode(), digest_size=8).digest() for value in self.values)
+        return np.frombuffer(b"".join(digests) + bytes(8), np.uint64)
 
     def only(self, kept: Sequence[bool] | np.ndarray) -> "Texts":
         """The column with all other values missing."""

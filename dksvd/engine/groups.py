@@ -4,8 +4,6 @@ Under protection, a sum takes at most one row of each group. Whatever holds for 
 for a whole group: its sensitivity, the support that it gives, and ε.
 """
 
-import hashlib
-
 import numpy as np
 
 from dksvd.data.columns import column_texts, need_column
@@ -18,9 +16,7 @@ class Groups:
 
     def __init__(self, table: Table, column: str) -> None:
         texts = column_texts(table, need_column(table, column, "--group"))
-        names = [value_key(value).encode() for value in texts.values]
-        hashes = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names)
-        self.hashes = np.frombuffer(hashes + bytes(8), np.uint64)[texts.codes]  # zero for none
+        self.hashes = texts.hashes(value_key)[texts.codes]  # zero for none
         named = self.hashes != 0
         self.ordinals = number_copies(self.hashes) * named  # each row's place in its group
         _, group, sizes = np.unique(self.hashes, return_inverse=True, return_counts=True)

@@ -30,6 +30,15 @@ def _paired(given: Any) -> Any:
     return dict(item.rsplit("=", 1) for item in _listed(given))
 
 
+def _levels(given: Any) -> Any:
+    if not isinstance(given, str | list | tuple):
+        return given
+    entries = [entry.partition("=") for entry in ([given] if isinstance(given, str) else given)]
+    if not all(equals for _, equals, _ in entries):
+        raise ValueError("write COLUMN=a,b,c")
+    return {column.strip(): values for column, _, values in entries}
+
+
 def _rows(given: Any) -> Any:
     return (
         [row.replace(",", " ").split() for row in given.split(";")]
@@ -50,6 +59,10 @@ def _edges(given: Any) -> Any:
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Renames = Annotated[dict[Name, Name], BeforeValidator(_paired)]
 Weights = Annotated[dict[Name, PositiveFloat] | Literal["balanced"], BeforeValidator(_paired)]
+Levels = Annotated[
+    dict[Name, Annotated[Names, Field(min_length=1, max_length=MAX_CLASSES)]],
+    BeforeValidator(_levels),
+]
 Matrix = Annotated[tuple[tuple[float, ...], ...], BeforeValidator(_rows)]
 Topology = Annotated[str, BeforeValidator(_edges)]
 
@@ -66,6 +79,8 @@ class Job(Record):
     label: Name | None = option(None, "the class column, by name or position (1 first, -1 last)")
     ignore: Names = option((), "columns to leave out")
     categorical: Names = option((), "number columns to treat as categories")
+    levels: Levels = option({}, "a column's categories, as COLUMN=a,b,c, so that all are kept")
+    keep: Names = option((), "number columns to use although they look like record numbers")
     group: Name | None = option(None, "a column, such as the patient, whose rows count as one")
     classes: Names = option((), "the classes, so that rare ones are kept", max_length=MAX_CLASSES)
     label_map: Renames = option({}, "labels to rename or merge, as OLD=NEW")

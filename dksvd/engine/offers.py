@@ -1,6 +1,7 @@
 """Which columns a job uses: each site makes an offer from its schema, and the offers are merged."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
@@ -14,7 +15,8 @@ from dksvd.data.schema import FEW_VALUES, Schema, Variety
 from dksvd.data.table import DATE, DATE_UNITS, FLAG, comparable, counterparts, described, name_key
 from dksvd.engine.job import Job
 
-ColumnKind = Literal["number", "text", "identifier", "empty"]
+ColumnKind = Literal["number", "text", "varied", "identifier", "record number", "empty"]
+"""varied is text with over twenty values."""
 
 
 class Offer(Record):
@@ -26,18 +28,20 @@ class Offer(Record):
     image_shape: tuple[int, int, int] | None = None
     numbered: int = 0
     units: dict[str, str] = {}  # from the schema, for the label and the columns on offer
+    missing: dict[str, tuple[str, ...]] = {}  # the owner's codes, by column; "" is any column
+    thinning: int = 1  # as in Schema
 
     def require_covers(self, columns: Columns) -> None:
         """A site does not take the coordinator's word that a column is fit to use."""
         own = counterparts([*columns.numbers, *columns.texts], self.columns)
-        used = {"number": columns.numbers, "text": columns.texts}
+        used = {("number",): columns.numbers, ("text", "varied"): columns.texts}
 
-        def offered(name: str, kind: str) -> bool:
+        def offered(name: str, kinds: tuple[str, ...]) -> bool:
             flag = self.units.get(own.get(name, "")) == FLAG  # It serves as a number too.
-            return name in own and (flag or self.columns[own[name]] in (kind, "empty"))
+            return name in own and (flag or self.columns[own[name]] in (*kinds, "empty"))
 
         if name_key(columns.label or "") != name_key(self.label or "") or not all(
-            offered(name, kind) for kind in used for name in used[kind]
+            offered(name, kinds) for kinds in used for name in used[kinds]
         ):
             raise Refusal("the plan uses a column that this site did not offer")
 
@@ -58,6 +62,11 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
     # Many classes of a few rows each look like record numbers, unless the job lists them.
     listed = len(job.classes) > FEW_VALUES or (job.label_map and not job.protected)
     if label is not None and schema.variety(label) is Variety.UNIQUE and not listed:
+        if schema.kinds[label] == "number":
+            raise Refusal(
+                f"the label column {label!r} holds too many distinct values to be classes. This "
+                "is a classifier, not a regression: cut the column into classes with --query"
+            )
         raise Refusal(
             f"the label column {label!r} has too many distinct values to be classes: name "
             f"another with --label, or list all its classes (up to {MAX_CLASSES:,}) with --classes"
@@ -65,13 +74,19 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
     group = None if job.group is None else schema.need(job.group, "--group")
     unused = {label, group, schema.label_slot, *map(schema.find, job.ignore)}
     categorical = {schema.need(name, "--categorical") for name in job.categorical}
+    with_levels = {schema.need(name, "--levels") for name in job.levels}
+    kept = {schema.need(name, "--keep") for name in job.keep}
 
     columns: dict[str, ColumnKind] = {}
     for name, kind in schema.kinds.items():
         if name in unused:
             continue
-        if kind == "text" or (name in categorical and kind != "empty"):
-            columns[name] = "identifier" if schema.variety(name) > Variety.CATEGORIES else "text"
+        if name in with_levels and schema.variety(name) <= Variety.CLASSES:
+            columns[name] = "text"
+        elif kind == "text" or (name in categorical | with_levels and kind != "empty"):
+            columns[name] = _text_kind(schema, name)
+        elif kind == "number" and name in schema.record_numbers - kept:
+            columns[name] = "record number"
         elif kind == "mixed":
             raise Refusal(
                 f"column {name!r} mixes numbers and text, or its numbers or dates are unclear: "
@@ -85,6 +100,7 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
         ignored=tuple(filter(schema.find, job.ignore)),
         image_shape=schema.image_shape,
         numbered=schema.numbered,
+        thinning=schema.thinning,
         units={
             name: unit for name, unit in schema.units.items() if name in columns or name == label
         },
@@ -92,6 +108,14 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
     if test_schema is not None:
         _require_like(offer, test_schema, [label, group if job.protected else None])
     return offer
+
+
+def _text_kind(schema: Schema, name: str) -> ColumnKind:
+    variety = schema.variety(name)
+    if variety <= Variety.FEW:
+        return "text"
+    usable = variety is Variety.CATEGORIES or schema.has_common_values(name)
+    return "varied" if usable else "identifier"
 
 
 def _require_like(offer: Offer, test: Schema, roles: list[str | None]) -> None:
@@ -102,7 +126,7 @@ def _require_like(offer: Offer, test: Schema, roles: list[str | None]) -> None:
     own = counterparts((name for name, _ in needed), test.kinds)
     for name, kind in needed:
         found = own.get(name, "")
-        if not found and kind != "identifier":
+        if not found and kind not in ("identifier", "record number"):
             raise Refusal(f"the test file has no column {name!r}")
         if kind == "number" and test.kinds[found] in ("text", "mixed") and found not in test.units:
             fault = f"column {name!r} of the test file holds text, not numbers"
@@ -136,7 +160,7 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
             kinds.setdefault(name := spelling.get(own, own), {})[site] = kind
             if own in offer.units:
                 units.setdefault(name, {})[site] = offer.units[own]
-    chosen: dict[ColumnKind, list[str]] = {"number": [], "text": [], "identifier": [], "empty": []}
+    chosen: dict[ColumnKind, list[str]] = defaultdict(list)
     agreed: dict[str, str] = {}
     for name, at in kinds.items():
         flagged = [site for site, unit in units.get(name, {}).items() if unit == FLAG]
@@ -154,16 +178,40 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
 
     if not 1 <= (count := len(chosen["number"]) + len(chosen["text"])) <= MAX_FEATURES:
         raise DksvdError(f"there are {count:,} usable columns; the limit is 1 to {MAX_FEATURES:,}")
+    missing, partly_missing = _merged_missing(offers, [*chosen["number"], first.label or ""])
     whole_images = first.image_shape and np.prod(first.image_shape) == len(chosen["number"])
     return Columns(
         label=first.label,
         numbers=tuple(chosen["number"]),
         texts=tuple(chosen["text"]),
+        varied=tuple(name for name in chosen["text"] if "varied" in kinds[name].values()),
         identifiers=tuple(chosen["identifier"]),
+        record_numbers=tuple(chosen["record number"]),
+        empty=tuple(chosen["empty"]),
+        missing=missing,
+        partly_missing=partly_missing,
+        thinning=max(offer.thinning for offer in offers.values()),
         image_shape=first.image_shape if whole_images else None,
         numbered=first.numbered,
         units=agreed,
     )
+
+
+def _merged_missing(
+    offers: Mapping[str, Offer], names: list[str]
+) -> tuple[dict[str, tuple[str, ...]], tuple[str, ...]]:
+    """The codes that every site declares, and the columns in which the sites' codes differ."""
+    if not any(offer.missing for offer in offers.values()):
+        return {}, ()
+    declared: dict[str, list[set[str]]] = {name: [] for name in ("", *names)}
+    for offer in offers.values():
+        own = counterparts(declared, offer.missing)
+        for name, by_site in declared.items():
+            by_site.append({*offer.missing.get("", ()), *offer.missing.get(own.get(name, ""), ())})
+    shared = {name: set.intersection(*by_site) for name, by_site in declared.items()}
+    codes = {name: own - shared[""] if name else own for name, own in shared.items()}
+    differing = [name for name in names if name and set.union(*declared[name]) != shared[name]]
+    return {name: tuple(sorted(own)) for name, own in codes.items() if own}, tuple(differing)
 
 
 def _merged_unit(name: str, at: dict[str, ColumnKind], units: dict[str, str]) -> str:
@@ -179,7 +227,9 @@ def _merged_unit(name: str, at: dict[str, ColumnKind], units: dict[str, str]) ->
 
 
 def _merged_kind(name: str, at: dict[str, ColumnKind], offers: Mapping[str, Offer]) -> ColumnKind:
-    holder = {kind: site for site, kind in at.items()}
+    holder = {"text" if kind == "varied" else kind: site for site, kind in at.items()}
+    if "record number" in holder:
+        return "record number"
     if "identifier" in holder and "number" not in holder:
         return "identifier"
     if lacking := [site for site in offers if site not in at]:

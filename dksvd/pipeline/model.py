@@ -1,6 +1,6 @@
 """The model file: all that prediction needs, and the record of how it was made."""
 
-from collections import Counter
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,21 +14,25 @@ from dksvd.base.errors import DksvdError
 from dksvd.base.records import Record, digest
 from dksvd.base.storage import Migration, Stored
 from dksvd.data.alignment import align
-from dksvd.data.columns import find_column
+from dksvd.data.columns import find_column, missing_codes
 from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
-from dksvd.data.table import Table, is_number, name_key, value_key
+from dksvd.data.table import Table, code_values, counterparts, is_number, value_key
 from dksvd.engine.state import Census, State
 from dksvd.files.frames import as_table
 from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
+from dksvd.models.drift import MIN_ROWS, Drift, DriftWarning, Ranges
 from dksvd.models.explanation import Explanation
 from dksvd.models.metrics import Evaluation, Tally
 from dksvd.models.predictor import Ensemble, FeatureExtractor
+from dksvd.models.quantiles import Quantiles
+from dksvd.models.scaler import Moments
 from dksvd.pipeline.migrations import model_from_version_1
 from dksvd.pipeline.run_record import RunRecord
 from dksvd.steps.calibration import make_ensemble
 
 _BLOCK_ROWS, _BLOCK_VALUES = 8192, 2**22  # converted at once, at most
+_DRIFT_ROWS = 512  # enough to tell whether many rows are unusual
 
 
 class Privacy(Record):
@@ -48,6 +52,7 @@ class Model(Stored):
     extractor: FeatureExtractor | None = None  # from the encoded columns to the predictors' input
     ensemble: Ensemble
     missing: dict[str, tuple[str, ...]] = {}  # the owner's missing-value codes; "" is any column
+    ranges: Ranges | None = None
 
     job: AnyMethod
     privacy: Privacy | None = None
@@ -84,6 +89,10 @@ class Model(Stored):
         if not self.encoding.classes:
             raise DksvdError("this model was trained without labels, so it has no classes")
         table = self.aligned(x)
+        if len(table) >= MIN_ROWS:
+            sample = table.take(slice(None, None, -(-len(table) // _DRIFT_ROWS)))
+            if lines := self.drift(sample).lines(only_many=True):
+                warnings.warn(" ".join(lines), DriftWarning, stacklevel=3)
         # BLAS rounds a lone row differently, and a row's answer should not depend on its company.
         blocks = self.features(table.take(np.zeros(2, int)) if len(table) == 1 else table)
         parts = [np.empty((0, len(self.encoding.classes))), *map(self.ensemble.logits, blocks)]
@@ -94,10 +103,13 @@ class Model(Stored):
         encoded = EncodedTable(table, self.encoding)
         step = min(_BLOCK_ROWS, max(512, _BLOCK_VALUES // self.encoding.width))
         for start in range(0, len(table), step):
-            rows = encoded.matrix(slice(start, start + step))
-            for meant, codes in self._missing_numbers:
-                rows = np.where(meant & np.isin(rows, codes.astype(rows.dtype)), np.nan, rows)
+            rows = self._without_codes(encoded.matrix(slice(start, start + step)))
             yield self.extractor.apply_in_blocks(rows) if self.extractor else rows
+
+    def _without_codes(self, rows: np.ndarray) -> np.ndarray:
+        for meant, codes in self._missing_numbers:
+            rows = np.where(meant & np.isin(rows, codes.astype(rows.dtype)), np.nan, rows)
+        return rows
 
     @cached_property
     def _missing_numbers(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -106,18 +118,17 @@ class Model(Stored):
         for column, codes in self.missing.items():
             meant = np.array([column in ("", name) for name in self.encoding.columns.numbers], bool)
             meant.resize(self.encoding.width)
-            entries.append((meant, np.array([float(code) for code in codes if is_number(code)])))
+            entries.append((meant, np.array(code_values(map(float, filter(is_number, codes))))))
         return entries
 
     def with_missing_codes(self, entries: Sequence[str], table: Table) -> Self:
         """Carry the --missing codes that a table was read with, so that prediction knows them."""
-        columns = self.encoding.columns
-        own = {name_key(name): name for name in (*columns.numbers, columns.label or "")}
+        columns, declared = self.encoding.columns, missing_codes(entries, table)
         missing = dict(self.missing)
-        for column, _, code in (entry.rpartition("=") for entry in entries):
-            name = own.get(name_key(find_column(table, column) or "")) if column else ""
-            if name is not None:
-                missing[name] = (*missing.get(name, ()), value_key(code))
+        for name, own in counterparts(
+            ["", *columns.numbers, columns.label or ""], declared
+        ).items():
+            missing[name] = tuple(dict.fromkeys([*missing.get(name, ()), *declared[own]]))
         return self.replace(missing=missing)
 
     def evaluate(self, table: Table, label: str | None = None) -> tuple[Evaluation, int, int]:
@@ -142,11 +153,10 @@ class Model(Stored):
             raise DksvdError(f"no label in {table.source} is one of the model's classes")
         return evaluation, int((labels == MISSING).sum()), unknown
 
-    def unseen(self, table: Table) -> Counter[str]:
-        """For each text column, the rows whose value is none of its categories."""
-        places = EncodedTable(self.aligned(table), self.encoding).places
-        columns = zip(self.encoding.columns.texts, self.encoding.categories, places, strict=True)
-        return +Counter({name: int((at == UNKNOWN).sum()) for name, known, at in columns if known})
+    def drift(self, table: Table, so_far: Drift | None = None) -> Drift:
+        """How many rows are outside the training range, or of categories that were not seen."""
+        encoded = EncodedTable(self.aligned(table), self.encoding)
+        return (so_far or Drift()).add(encoded, self._without_codes, self.ranges)
 
     def aligned(self, x: Any) -> Table:
         table = x if isinstance(x, Table) else as_table(x, None, allow_empty=True)
@@ -161,19 +171,23 @@ class Model(Stored):
             raise ValueError("the classes do not match the predictors")
         if extractor and extractor.inputs != encoding.width:
             raise ValueError("the features do not match the columns")
+        if self.ranges and self.ranges.low.size != len(encoding.columns.numbers):
+            raise ValueError("the ranges do not match the columns")
         if (extractor or encoding).width != self.ensemble.inputs:
             raise ValueError("the columns do not match the predictors")
         return self
 
 
 def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model:
-    privacy = None
+    privacy, extractor = None, state.get(FeatureExtractor)
     if job.epsilon:
         privacy = Privacy(epsilon=job.epsilon, delta=job.delta, colluders=job.colluders)
     return Model(
         encoding=state.encoding,
-        extractor=state.get(FeatureExtractor),
+        extractor=extractor,
         ensemble=make_ensemble(job, state),
+        missing=state.encoding.columns.missing,
+        ranges=None if extractor else Ranges.of(state[Moments], state.get(Quantiles)),
         job=job,
         privacy=privacy,
         census=state[Census],

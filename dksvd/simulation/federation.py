@@ -15,6 +15,7 @@ from dksvd.aggregation.masks import Masks
 from dksvd.aggregation.mixing import Exchange
 from dksvd.aggregation.plan import MixingPlan
 from dksvd.base.errors import Refusal
+from dksvd.data.sampling import thinned
 from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table
 from dksvd.engine.offers import Offer, agree, make_offer
@@ -43,11 +44,13 @@ class LocalFederation:
         self.job, self.plan, self.observer = job, _plan(tuple(tables), job), observer
         self.seconds: dict[str, float] = defaultdict(float)
         self.bytes: Counter[str] = Counter()
-        sites = {
-            name: Site(job, *own, len(tables), name, partial(tell_owner, name))
-            for name, own in tables.items()
-        }
-        state = first_state(job, agree({name: _offer(site) for name, site in sites.items()}, job))
+        agreed = agree({name: _offer(job, *own) for name, own in tables.items()}, job)
+        state, sites = first_state(job, agreed), {}
+        for name, (table, test) in tables.items():
+            if (one_in := agreed.thinning) > 1:
+                seed = int.from_bytes(secrets.token_bytes(32)) if job.protected else job.seed
+                table, test = thinned(table, one_in, seed), test and thinned(test, one_in, seed)
+            sites[name] = Site(job, table, test, len(tables), name, partial(tell_owner, name))
         # On the tree masks cancel to the bit, so they are worth their time only to an observer.
         masks = fresh_masks(self.plan) if job.protected and (observer or self.plan.gossip) else {}
         self.trainers: dict[str, Trainer] = {}
@@ -105,14 +108,13 @@ def _plan(sites: tuple[str, ...], job: Method) -> MixingPlan:
     return make_plan(build_graph(sites, job), job)
 
 
-def _offer(site: Site) -> Offer:
+def _offer(job: Method, table: Table, test: Table | None) -> Offer:
     """The caller owns all the rows here, so a refusal can come with its private cause."""
     try:
-        test_schema = None if site.test_table is None else Schema(site.test_table)
-        return make_offer(site.schema, site.job, test_schema)
+        return make_offer(Schema(table), job, None if test is None else Schema(test))
     except Refusal as refusal:
         cause = f" ({refusal.__cause__})" if refusal.__cause__ else ""
-        raise Refusal(f"{site.table.source}: {refusal}{cause}") from None
+        raise Refusal(f"{table.source}: {refusal}{cause}") from None
 
 
 def fresh_masks(plan: MixingPlan) -> dict[str, Masks]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind
 from dksvd.base.errors import Refusal
-from dksvd.data.encoding import MISSING, UNKNOWN
+from dksvd.data.encoding import MISSING, OTHER, UNKNOWN
 from dksvd.data.table import value_key
 from dksvd.engine.groups import Groups
 from dksvd.engine.job import Job
@@ -152,7 +152,7 @@ def _tell_of_categories(site: Site, state: State) -> None:
                 "are many and at no other site."
             )
         absent = [c for place, c in enumerate(categories) if not (places == place).any()]
-        if len(places) >= 50 and 2 * len(absent) >= len(categories) > 1:
+        if len(places) >= 50 and OTHER not in categories and 2 * len(absent) >= len(categories) > 1:
             site.tell_owner(
                 f"Column {name!r} here never has {', '.join(absent[:6])}, which other sites use. "
                 "If they are only spelt otherwise here, write them the same way."

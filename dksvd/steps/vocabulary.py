@@ -10,16 +10,17 @@ site wrote it too. So no site may write a name because of one row. There are two
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Selected, Selection
 from dksvd.base.errors import Refusal
 from dksvd.base.limits import MAX_CLASSES, MAX_FEATURES, MAX_NAME_BYTES
-from dksvd.data.columns import column_texts, need_column, renamed
-from dksvd.data.encoding import Encoding
+from dksvd.data.columns import category_texts, column_texts, need_column, renamed
+from dksvd.data.encoding import OTHER, Encoding
 from dksvd.data.schema import Variety
+from dksvd.data.spellings import merged, tidy, told_apart
 from dksvd.data.table import Texts, is_number, value_key
 from dksvd.engine.offers import label_column
 from dksvd.engine.site import Site
@@ -29,26 +30,39 @@ from dksvd.steps import iblt
 from dksvd.steps.iblt import HASHES, Name
 
 _LABEL = 0  # the label is column 0, and the text columns follow
+_APART = 2**20  # added to a column's number, it marks a key whose spellings a site tells apart
+_ALL_ROWS: Name = (2 * _APART, "")  # counted like a name that every row has
 _SELECTED, _THIN = b"selected", b"thin"  # the two kinds of entry in the sketch
 _VOTE = 20  # what selecting a name adds to the sketch, well above the noise
 _MANY_VISITS = 30  # a value with this many rows is unlikely to be one patient
+_MIN_SHARE = 0.003  # of a site's rows, for a value among more than a hundred to be named
 
 
 def agree_on_names(site: Site, state: State) -> Summing[State]:
     job, table, agreed = site.job, site.table, state.encoding.columns
-    columns = {n: need_column(table, name, "the job") for n, name in enumerate(agreed.texts, 1)}
+    texts = [need_column(table, name, "the job") for name in agreed.texts]
+    levels = {need_column(table, name, "--levels"): own for name, own in job.levels.items()}
+    columns = {number: name for number, name in enumerate(texts, 1) if name not in levels}
     label = label_column(site.schema, job)
     if label is not None and not job.classes:
         columns[_LABEL] = label
     names = (yield from _common_names(site, columns)) if columns else []
 
-    classes = _distinct(job.classes) or _ordered(name for at, name in names if at == _LABEL)
+    def values(number: int, listed: Iterable[str]) -> tuple[str, ...]:
+        found = [name for at, name in names if at == number]
+        apart = {key for at, key in names if at == number + _APART}
+        return tuple(dict.fromkeys(map(tidy, listed))) or merged(found, apart)
+
+    classes = values(_LABEL, job.classes)
     if label is not None and not 2 <= len(classes) <= MAX_CLASSES:
         raise Refusal(
             f"found {len(classes)} class(es) with enough {site.unit}s in the label column, but 2 "
             f"to {MAX_CLASSES:,} are needed: check --label, or list the classes with --classes"
         )
-    categories = [_ordered(name for at, name in names if at == n) for n in columns if n != _LABEL]
+    categories = [values(number, levels.get(name, ())) for number, name in enumerate(texts, 1)]
+    for place, name in enumerate(agreed.texts):
+        if categories[place] and name in agreed.varied:
+            categories[place] = tuple(dict.fromkeys([*categories[place], OTHER]))
     encoding = Encoding(
         columns=agreed, categories=tuple(categories), classes=classes, label_map=job.label_map
     )
@@ -56,28 +70,62 @@ def agree_on_names(site: Site, state: State) -> Summing[State]:
         raise Refusal(
             f"the columns make {encoding.width:,} features; the limit is 1 to {MAX_FEATURES:,}"
         )
-    unused = [name for name, kept in zip(agreed.texts, categories, strict=True) if not kept]
-    notes = [
-        f"Column {name!r} is left out: its values are too varied to be categories."
-        for name in (*agreed.identifiers, *unused)
-    ]
-    return state.replace(encoding=encoding).noting(*notes)
+    return state.replace(encoding=encoding).noting(*_notes(encoding))
 
 
 STAGE = Stage("names", agree_on_names, sums=2)
+
+
+def _notes(encoding: Encoding) -> Iterator[str]:
+    columns = encoding.columns
+    if not columns.image_shape:
+        yield from encoding.column_lines()
+    lists = [encoding.classes, *encoding.categories]
+    for name, listed in zip([columns.label, *columns.texts], lists, strict=True):
+        keys = Counter(map(value_key, listed))
+        if alike := [repr(value) for value in listed if keys[value_key(value)] > 1]:
+            yield f"In {name!r}, these differ, since one site uses them all: {', '.join(alike)}."
+    if columns.partly_missing:
+        names = ", ".join(map(repr, columns.partly_missing[:20]))
+        yield (
+            f"Not all sites have the same --missing codes for {names}. "
+            "The model knows only the shared ones, so give `predict` any others."
+        )
+    if columns.thinning > 1:
+        yield f"Each site uses a random one in {columns.thinning:,} of its rows, and counts those."
 
 
 def _common_names(site: Site, columns: dict[int, str]) -> Summing[list[Name]]:
     job, width = site.job, 2048 * (len(columns) + 7)
     held: dict[Name, int] = {}
     for number, column in columns.items():
-        texts = renamed(column_texts(site.table, column), job.label_map if number == _LABEL else {})
+        texts = (column_texts if number == _LABEL else category_texts)(site.table, column)
+        texts = renamed(texts, job.label_map if number == _LABEL else {})
         held |= {(number, value): rows for value, rows in _tally(texts, site.one_per_group).items()}
-    selected: Selected = yield Selection(held, keys_per_row=len(columns))
-    thin = {} if job.epsilon else {n: rows for n, rows in held.items() if n not in selected.counts}
+    # Where there are hundreds of values, only the commonest are named.
+    variety = {number: site.schema.variety(column) for number, column in columns.items()}
+    long_tailed = {n for n in columns if n != _LABEL and variety[n] > Variety.CATEGORIES}
+    short_tailed = columns.keys() - long_tailed
+    if long_tailed:
+        held[_ALL_ROWS] = len(np.arange(len(site.table))[site.one_per_group])
+    selected: Selected = yield Selection(held, keys_per_row=len(columns) + bool(long_tailed))
+    # Without protection nothing is selected, so that the names do not depend on who holds a row.
+    exact = {name: rows for name, rows in held.items() if name[0] not in short_tailed}
+    counts = selected.counts if job.protected else exact
+    floor = max(MIN_SUPPORT, _MIN_SHARE * counts.get(_ALL_ROWS, np.inf))
+    frequent = {
+        name: count
+        for name, count in counts.items()
+        if name[0] in short_tailed or (name[0] in long_tailed and count >= floor)
+    }
+    thin = {
+        name: rows
+        for name, rows in held.items()
+        if name[0] in short_tailed and name not in counts and not job.epsilon
+    }
 
     sketch = np.zeros(HASHES * width)
-    for name in selected.counts:
+    for name in frequent:
         sketch[iblt.cells(name, width, _SELECTED)] += _VOTE
     for name, rows in thin.items():
         sketch[iblt.cells(name, width, _THIN)] += rows
@@ -95,10 +143,13 @@ def _common_names(site: Site, columns: dict[int, str]) -> Summing[list[Name]]:
     enough = MIN_SUPPORT - 0.5 + max(0, job.colluders * selected.threshold - 0.5)
     least = {n: enough if job.protected or n != _LABEL else 0.5 for n in columns}
     common = [name for name in thin if estimate(name, _THIN) >= least[name[0]]]
-    for number, column in columns.items():
-        own = {name: count for name, count in selected.counts.items() if name[0] == number}
-        personal = _like_people(own, site.schema.variety(column), is_shared) if own else set()
-        common += [name for name in own if name not in personal or site.sites == 1]
+    for number in columns:
+        own = {name: count for name, count in frequent.items() if name[0] == number}
+        guarded = job.protected and site.sites > 1
+        personal = _like_people(own, variety[number], is_shared) if guarded else set()
+        common += [name for name in own if name not in personal]
+        apart = told_apart(value for at, value in common if at == number)
+        common += [(number + _APART, key) for key in apart]
     expected = int((total.values[:width] >= min(_VOTE / 2, *least.values())).sum())
     table = iblt.write(sorted(common), 2 * expected + 64)
     return iblt.read((yield Contribution(Kind.NAMES, table, 0, min_noise=0, share=0)).values)
@@ -123,25 +174,7 @@ def _tally(texts: Texts, rows: np.ndarray | slice) -> Counter[str]:
     counts = np.bincount(codes[codes >= 0])
     tally: Counter[str] = Counter()
     for code in np.flatnonzero(counts):
-        value = " ".join(texts.values[code].replace("\0", " ").split())
-        if len(value.encode()) <= MAX_NAME_BYTES:
+        value = tidy(texts.values[code])
+        if len(max(value, value_key(value), key=len).encode()) <= MAX_NAME_BYTES:
             tally[value] += int(counts[code])
     return tally
-
-
-def _distinct(names: Iterable[str]) -> tuple[str, ...]:
-    first: dict[str, str] = {}
-    for name in names:
-        first.setdefault(value_key(name), name.strip())
-    return tuple(first.values())
-
-
-def _ordered(names: Iterable[str]) -> tuple[str, ...]:
-    """One spelling of each, in an order that no site's file decides: 2 before 10."""
-
-    def order(name: str) -> tuple[bool, float, str, bool, str]:
-        key = value_key(name)
-        number = is_number(key)
-        return not number, float(key) if number else 0, key, name.isupper(), name
-
-    return _distinct(sorted(names, key=order))

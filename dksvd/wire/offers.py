@@ -1,5 +1,7 @@
 """An Offer on the wire."""
 
+import json
+
 from dksvd.engine.offers import Offer
 from dksvd.wire.v1 import site_pb2 as pb
 
@@ -13,6 +15,8 @@ def offer_to_wire(offer: Offer) -> pb.Offer:
         image_shape=offer.image_shape,
         numbered=offer.numbered,
         units=dict(offer.units),
+        missing_json=json.dumps(offer.missing),
+        thinning=offer.thinning,
     )
 
 
@@ -24,4 +28,6 @@ def offer_from_wire(offer: pb.Offer) -> Offer:
         image_shape=tuple(offer.image_shape) or None,
         numbered=offer.numbered,
         units=dict(offer.units),
+        missing=json.loads(offer.missing_json),
+        thinning=offer.thinning,
     )

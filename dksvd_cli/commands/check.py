@@ -3,6 +3,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from coordinator.preflight import Opening, check
+from dksvd.data.columns import Columns
+from dksvd.data.encoding import Encoding
+from dksvd.data.table import counterparts
+from dksvd.engine.job import Job
 from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from dksvd.pki.roster import COORDINATOR, RELAY, Relay
@@ -38,15 +42,30 @@ def _firewall_lines(openings: list[Opening], relay: Relay | None) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     job = make_job(**options.job_settings(args))
-    folder = Folder(args.folder, COORDINATOR)
-    findings, openings = check(folder, job, not args.no_model_copy)
+    folder, agreed = Folder(args.folder, COORDINATOR), [Columns(label=None, numbers=())]
+    findings, openings = check(folder, job, not args.no_model_copy, agreed.append)
+    encoding = Encoding(columns=agreed[-1])
     relay = folder.roster().relay
     lines = [
         *_firewall_lines(openings, relay),
         "",
+        *encoding.column_lines(),
+        *_levels_advice(job, encoding.columns),
         *(f"{finding.where}: {finding.text}" for finding in findings),
         f"Found {len(findings)} fault(s)." if findings else "All is ready for this job.",
     ]
     fields = {"findings": list(map(asdict, findings)), "firewall": list(map(asdict, openings))}
-    show(args.json, {"ok": not findings, **fields, "relay": relay and relay.address}, lines)
+    extras = {"columns": encoding.column_notes(), "relay": relay and relay.address}
+    show(args.json, {"ok": not findings, **fields, **extras}, lines)
     return bool(findings)
+
+
+def _levels_advice(job: Job, columns: Columns) -> list[str]:
+    listed = counterparts(columns.texts, job.levels)
+    unlisted = [repr(name) for name in columns.texts if name not in listed]
+    if not job.epsilon or not unlisted:
+        return []
+    return [
+        "Under --epsilon a category is kept only if one site holds hundreds of its rows. To keep "
+        f"all, give --levels COLUMN=a,b,c for {', '.join(unlisted)}."
+    ]

@@ -5,7 +5,7 @@ from dksvd.files.tables import read_table
 from dksvd.pipeline.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
-from dksvd_cli.summaries import evaluation_lines, unseen_lines
+from dksvd_cli.summaries import evaluation_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,11 @@ def run(args: argparse.Namespace) -> None:
     model = load_model(args.model)
     table = read_table(args.file, options.reading_for(model, args), "test")
     figures, unlabelled, unknown = model.evaluate(table, args.label)
-    unseen = model.unseen(table)
-    lines = [*evaluation_lines(figures), *unseen_lines(unseen)]
+    drift = model.drift(table)
+    lines = [*evaluation_lines(figures), *drift.lines()]
     if unlabelled:
         lines.append(f"{unlabelled:,} rows have no label and are not counted.")
     if unknown:
         lines.append(f"{unknown:,} rows are of classes that the model lacks, and count as errors.")
-    counts = {"unlabelled_rows": unlabelled, "unknown_class_rows": unknown, "unseen": unseen}
+    counts = {"unlabelled_rows": unlabelled, "unknown_class_rows": unknown, **drift.counts()}
     show(args.json, figures.model_dump() | counts, lines)

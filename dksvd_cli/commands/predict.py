@@ -1,5 +1,4 @@
 import argparse
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +10,10 @@ from dksvd.data.table import Table
 from dksvd.files.predictions import write_predictions
 from dksvd.files.source import BLOCK_CELLS
 from dksvd.files.tables import stream_table
+from dksvd.models.drift import Drift
 from dksvd.pipeline.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
-from dksvd_cli.summaries import unseen_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     options.require_writable(args.out, [args.model, args.file])
     model, rows = load_model(args.model), 0
     classes, reading = np.array(model.encoding.classes), options.reading_for(model, args)
-    unseen: Counter[str] = Counter()
+    drift = Drift()
 
     def blocks() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         nonlocal rows
@@ -42,12 +41,12 @@ def run(args: argparse.Namespace) -> None:
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
             yield [*copied, classes[logits.argmax(axis=1)]], softmax(logits, axis=1)
             rows += len(table)
-            unseen.update(model.unseen(table))
+            model.drift(table, drift)
 
     header = [*args.id, "prediction", *(f"probability_{name}" for name in classes)]
     write_predictions(args.out, header, blocks())
-    lines = [f"Wrote {rows:,} rows to {args.out}.", *unseen_lines(unseen)]
-    show(args.json, {"rows": rows, "out": str(args.out), "unseen": unseen}, lines)
+    lines = [f"Wrote {rows:,} rows to {args.out}.", *drift.lines()]
+    show(args.json, {"rows": rows, "out": str(args.out), **drift.counts()}, lines)
 
 
 def _short(tables: Iterator[Table], classes: int) -> Iterator[Table]:

@@ -1,10 +1,12 @@
 import argparse
 from pathlib import Path
 
+from dksvd.files.locations import stamp
 from dksvd.pki.certificates import SITE
 from dksvd.pki.folder import Folder
 from dksvd_cli import options
 from site_server.daemon import default_listen, serve
+from site_server.dataset import Dataset
 from site_server.host import Host
 from site_server.logs import Metrics
 
@@ -23,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder, reading = Folder(args.folder, SITE), options.reading_of(args)
-    table, test = options.read_site(args.data, args.test, reading)
-    host = Host(folder, table, test, reading.missing, not args.no_compare, Metrics(args.metrics))
+    dataset = Dataset(
+        read=lambda: options.read_site(args.data, args.test, reading),
+        stamp=lambda: [stamp(location) for location in (args.data, args.test) if location],
+        missing=reading.missing,
+    )
+    host = Host(folder, dataset, not args.no_compare, Metrics(args.metrics))
     serve(host, args.listen or default_listen(folder))

@@ -89,7 +89,7 @@ class Joined(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., nonce: _Optional[bytes] = ..., roster_digest: _Optional[bytes] = ..., states: _Optional[_Iterable[int]] = ..., checkpoints: _Optional[_Iterable[int]] = ..., skip_to: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("label", "columns", "ignored", "image_shape", "numbered", "units")
+    __slots__ = ("label", "columns", "ignored", "image_shape", "numbered", "units", "missing_json", "thinning")
     class Column(_message.Message):
         __slots__ = ("name", "kind")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -110,13 +110,17 @@ class Offer(_message.Message):
     IMAGE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     NUMBERED_FIELD_NUMBER: _ClassVar[int]
     UNITS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_JSON_FIELD_NUMBER: _ClassVar[int]
+    THINNING_FIELD_NUMBER: _ClassVar[int]
     label: str
     columns: _containers.RepeatedCompositeFieldContainer[Offer.Column]
     ignored: _containers.RepeatedScalarFieldContainer[str]
     image_shape: _containers.RepeatedScalarFieldContainer[int]
     numbered: int
     units: _containers.ScalarMap[str, str]
-    def __init__(self, label: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Offer.Column, _Mapping]]] = ..., ignored: _Optional[_Iterable[str]] = ..., image_shape: _Optional[_Iterable[int]] = ..., numbered: _Optional[int] = ..., units: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    missing_json: str
+    thinning: int
+    def __init__(self, label: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Offer.Column, _Mapping]]] = ..., ignored: _Optional[_Iterable[str]] = ..., image_shape: _Optional[_Iterable[int]] = ..., numbered: _Optional[int] = ..., units: _Optional[_Mapping[str, str]] = ..., missing_json: _Optional[str] = ..., thinning: _Optional[int] = ...) -> None: ...
 
 class Advanced(_message.Message):
     __slots__ = ("stage", "step", "steps", "exchanges", "rounds", "phase_seconds", "phase_bytes", "unreachable")

@@ -1,0 +1,92 @@
+"""Noticing new rows that are unlike the training rows, since a model still answers for them."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from pydantic import model_validator
+
+from dksvd.base.records import Array, Record, require_shapes
+from dksvd.data.encoding import UNKNOWN, EncodedTable
+from dksvd.models.quantiles import Quantiles
+from dksvd.models.scaler import Moments
+
+_TAIL, _MARGIN = 0.002, 0.1  # a range leaves out each tail, and then grows by a share of its width
+_STANDARD_DEVIATIONS = 6  # for a signal, which has no quantiles
+_MIN_SHARE, MIN_ROWS = 0.05, 3  # of the new rows, for "many"
+_MAX_NAMED = 10
+
+
+class DriftWarning(UserWarning):
+    """Many values lie outside the training range, or are categories that the model has not seen."""
+
+
+class Ranges(Record):
+    """Where nearly all training values of each number column lay."""
+
+    low: Array
+    high: Array
+
+    @staticmethod
+    def of(moments: Moments, quantiles: Quantiles | None) -> "Ranges":
+        if quantiles is None:
+            margin = _STANDARD_DEVIATIONS * moments.std
+            return Ranges(low=moments.mean - margin, high=moments.mean + margin)
+        low, high = quantiles.at([_TAIL, 1 - _TAIL]).T
+        margin = _MARGIN * (high - low) + 1e-6 * np.abs(high)  # the second term allows for float32
+        return Ranges(low=low - margin, high=high + margin)
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        require_shapes(*((end, (self.low.size,)) for end in (self.low, self.high)))
+        return self
+
+
+@dataclass
+class Drift:
+    """Counts of rows by column."""
+
+    rows: int = 0
+    outside: Counter[str] = field(default_factory=Counter)
+    unseen: Counter[str] = field(default_factory=Counter)
+
+    def add(
+        self,
+        encoded: EncodedTable,
+        without_codes: Callable[[np.ndarray], np.ndarray],
+        ranges: Ranges | None,
+    ) -> Self:
+        encoding, names = encoded.encoding, encoded.encoding.columns.numbers
+        self.rows += len(encoded.table)
+        for name, known, places in zip(
+            encoding.columns.texts, encoding.categories, encoded.places, strict=True
+        ):
+            self.unseen += Counter({name: int((places == UNKNOWN).sum()) if known else 0})
+        if ranges:
+            counts, step = np.zeros(len(names), int), max(1, 2**20 // encoding.width)
+            for start in range(0, len(encoded.table), step):
+                values = without_codes(encoded.matrix(slice(start, start + step)))[:, : len(names)]
+                counts += ((values < ranges.low) | (values > ranges.high)).sum(axis=0)
+            self.outside.update({names[at]: int(counts[at]) for at in np.flatnonzero(counts)})
+        return self
+
+    def many(self, counts: Counter[str]) -> dict[str, int]:
+        least = max(MIN_ROWS, _MIN_SHARE * self.rows)
+        return {name: rows for name, rows in counts.most_common() if rows >= least}
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        return {"unseen": self.unseen, "outside_range": self.many(self.outside)}
+
+    def lines(self, only_many: bool = False) -> list[str]:
+        unseen = self.many(self.unseen) if only_many else self.unseen
+        return [
+            f"{rows / self.rows:.0%} of the rows have a value in {name!r} that is outside the "
+            "training range. Check its unit and its codes for missing values."
+            for name, rows in [*self.many(self.outside).items()][:_MAX_NAMED]
+        ] + [
+            f"{rows:,} of {self.rows:,} rows have a value in {name!r} that is new to the model, "
+            "and so counts as missing."
+            for name, rows in unseen.items()
+        ]
