@@ -5,30 +5,74 @@ from pathlib import Path
 
 from dksvd.models.metrics import Evaluation
 from dksvd.pipeline.run_record import RunRecord
+from dksvd.report.figures import (
+    ABSENT,
+    FIGURES,
+    calibration_rows,
+    figure_text,
+    part_rows,
+    recall_text,
+    threshold_rows,
+)
 from dksvd_cli.output import show, table_lines
 
 _MAX_CLASSES_SHOWN = 12
 
 
-def evaluation_lines(figures: Evaluation) -> list[str]:
-    low, high = figures.accuracy_interval
-    balanced, auroc = "unknown, as a class has too few test rows", ""
-    if figures.balanced_accuracy is not None:
-        balanced = f"{figures.balanced_accuracy:.2%}"
-    if figures.auroc is not None and figures.auroc_interval:
-        auroc = ", AUROC {:.3f} ({:.2f} to {:.2f})".format(figures.auroc, *figures.auroc_interval)
-    noise = f" Each count carries noise of ±{figures.noise:.1f}." if figures.noise else ""
+def evaluation_lines(figures: Evaluation, in_full: bool = False) -> list[str]:
+    """in_full adds the tables of thresholds and of calibration."""
+    classes, about = list(figures.recall), "about " * bool(figures.noise)
+    named = [name for name in FIGURES if name != "auroc" or len(classes) == 2]
+    rows = [[FIGURES[name][0], figure_text(figures, name)] for name in named]
     lines = [
-        f"On {figures.rows:,} test rows: error {figures.error:.2%}, "
-        f"accuracy {figures.accuracy:.2%} (95% interval {low:.1%} to {high:.1%}), "
-        f"balanced accuracy {balanced}{auroc}.{noise}"
+        f"On {about}{figures.rows:,} test rows: error {figures.error:.2%}. "
+        f"Always naming the commonest class would give {1 - figures.commonest_share:.1%}.",
+        "",
+        *table_lines([["figure", "value (95% interval)"], *rows]),
+        "",
+        *_class_lines(figures),
     ]
-    recalls = {name: "-" if r is None else f"{r:.1%}" for name, r in figures.recall.items()}
-    if len(recalls) > _MAX_CLASSES_SHOWN:
+    of_what = repr(classes[1]) if len(classes) == 2 else "the predicted class"
+    tables = {
+        f"Predicting {of_what} where its probability is above a threshold:": (
+            in_full and figures.thresholds and threshold_rows(figures)
+        ),
+        f"Calibration of the probability of {of_what}:": (
+            in_full and figures.calibration and calibration_rows(figures)
+        ),
+        "By fold:": figures.folds and part_rows("fold", figures.folds),
+        "By site:": figures.sites and part_rows("site", figures.sites),
+    }
+    for title, table in tables.items():
+        lines += ["", title, *table_lines(table)] if table else []
+    if figures.noise:
+        lines += [
+            "",
+            f"Each count carried noise of ±{figures.noise:.1f}, which the intervals allow for. "
+            f"{ABSENT} marks a figure with too few rows to stand out from it.",
+        ]
+    return lines
+
+
+def _class_lines(figures: Evaluation) -> list[str]:
+    if len(figures.recall) > _MAX_CLASSES_SHOWN:
+        recalls = {name: ABSENT if r is None else f"{r:.1%}" for name, r in figures.recall.items()}
         each = ", ".join(f"{name} {recall}" for name, recall in recalls.items())
-        return [*lines, f"Recall: {each}.", "The confusion matrix is in --json and the report."]
-    rows = [[*pair, *row] for pair, row in zip(recalls.items(), figures.confusion, strict=True)]
-    return [*lines, "", *table_lines([["class", "recall", *(f"as {c}" for c in recalls)], *rows])]
+        return [f"Recall: {each}.", "The confusion matrix is in --json and the report."]
+    by_class = zip(figures.recall, figures.confusion, strict=True)
+    rows = [[name, recall_text(figures, name), *row] for name, row in by_class]
+    return table_lines([["class", "recall", *(f"as {name}" for name in figures.recall)], *rows])
+
+
+def _comparison_lines(comparison: Mapping[str, Mapping[str, float | None]]) -> list[str]:
+    forms = {"error": ("error", ".2%")} | FIGURES
+    shown = [name for name, value in comparison["federated"].items() if value is not None]
+    rows = [
+        [how, *(format(figures[name], forms[name][1]) for name in shown)]
+        for how, figures in comparison.items()
+    ]
+    head = ["without noise", *(forms[name][0] for name in shown)]
+    return [*table_lines([head, *rows]), ""]
 
 
 def show_training(
@@ -37,7 +81,7 @@ def show_training(
     notes: Sequence[str],
     evaluation: Evaluation | None,
     run: RunRecord | float,
-    comparison: Mapping[str, float] | None = None,
+    comparison: Mapping[str, Mapping[str, float | None]] | None = None,
 ) -> None:
     """run is a federation's record, or the seconds that one site took."""
     fields: dict[str, object] = {
@@ -47,8 +91,9 @@ def show_training(
     }
     lines = [*notes, *(evaluation_lines(evaluation) if evaluation else []), ""]
     if comparison:
-        fields["comparison"] = comparison
-        lines.append("Error " + ", ".join(f"{how} {e:.2%}" for how, e in comparison.items()) + ".")
+        fields["comparison"] = {how: figures["error"] for how, figures in comparison.items()}
+        fields["comparison_figures"] = comparison
+        lines += _comparison_lines(comparison)
     if isinstance(run, RunRecord):
         fields |= run.model_dump(exclude={"edges", "tree"}) | {"bytes_sent": run.bytes_sent}
         lines += [f"{site} dropped out at step {step}." for site, step in run.dropped.items()]

@@ -12,7 +12,6 @@ from sklearn import metrics
 from dksvd import DksvdError, load_model
 from dksvd.data.table import table_from_arrays
 from dksvd.methods import make_job
-from dksvd.models.metrics import Tally
 from dksvd.pipeline.model import Model
 from dksvd.simulation.federation import fit
 from tests.samples import QUICK, blobs
@@ -97,13 +96,6 @@ def test_figures_agree_with_scikit_learn(model):
     auroc = metrics.roc_auc_score(y, model.predict_proba(X)[:, 1])
     assert figures.auroc == pytest.approx(auroc, abs=1e-3)
     assert figures.accuracy_interval[0] < (predicted == y).mean() < figures.accuracy_interval[1]
-
-
-def test_a_class_that_noise_hides_does_not_flatter_the_balanced_accuracy():
-    tally = Tally(("well", "ill"), bins=10)
-    tally.add(np.arange(100) // 97, np.tile([1.0, 0.0], (100, 1)))
-    assert tally.evaluation().balanced_accuracy == 0.5
-    assert tally.evaluation(noise=1.2).balanced_accuracy is None
 
 
 def test_columns_numbered_from_zero_are_not_read_one_off(model):

@@ -71,7 +71,8 @@ def test_the_page_shows_the_run(model):
         page.said_in("h2")
     )
     assert f"{model.evaluation.accuracy:.2%}" in page.said_in("b")
-    assert page.said_in("td")[:9] == [str(n) for row in model.evaluation.confusion for n in row]
+    counts = [cell for cell in page.said_in("td") if cell.isdecimal()]
+    assert counts[:9] == [str(n) for row in model.evaluation.confusion for n in row]
     assert set(model.notes) <= set(page.said_in("li"))
     points = [len(re.findall("[ML]", path)) for path in page.lines("#005aa0; stroke-width")]
     assert points == [len(curve) for curve in model.curves.values()]

@@ -109,6 +109,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self._index)
 
+    @property
+    def index(self) -> np.ndarray:
+        """Where the rows are in their table."""
+        return self._index
+
     def take(self, chosen: np.ndarray | slice) -> "Rows":
         rows = Rows(self._source, self._index[chosen], self._extractor, self._salt)
         rows._within = self, chosen

@@ -21,14 +21,17 @@ from dksvd.engine.state import Census, State
 from dksvd.files.frames import as_table
 from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
+from dksvd.models.decisions import decision_rule
 from dksvd.models.drift import MIN_ROWS, Drift, DriftWarning, Ranges
 from dksvd.models.explanation import Explanation
-from dksvd.models.metrics import Evaluation, Tally
+from dksvd.models.metrics import Evaluation, exact_figures
 from dksvd.models.predictor import Ensemble, FeatureExtractor
 from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments
+from dksvd.models.scores import scored
 from dksvd.pipeline.migrations import model_from_version_1
 from dksvd.pipeline.run_record import RunRecord
+from dksvd.pipeline.scikit import FittedClassifier
 from dksvd.steps.calibration import make_ensemble
 
 _BLOCK_ROWS, _BLOCK_VALUES = 8192, 2**22  # converted at once, at most
@@ -43,7 +46,7 @@ class Privacy(Record):
     colluders: int
 
 
-class Model(Stored):
+class Model(Stored, FittedClassifier):
     FORMAT: ClassVar[str] = "cloud-dksvd model"
     VERSION: ClassVar[int] = 2
     MIGRATIONS: ClassVar[dict[int, Migration]] = {1: model_from_version_1}
@@ -78,9 +81,9 @@ class Model(Stored):
         """Equal for two models whose learned numbers are equal, bit for bit."""
         return digest(self.ensemble) + (digest(self.extractor) if self.extractor else "")
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, threshold: float | str | None = None) -> np.ndarray:
         """A class for each row of an array, a stack of images, a data frame or a Table."""
-        return self.classes[self.logits(x).argmax(axis=1)]
+        return self.classes[decision_rule(self.encoding.classes, threshold)(self.logits(x))]
 
     def predict_proba(self, x: Any) -> np.ndarray:
         return softmax(self.logits(x), axis=1)
@@ -146,10 +149,9 @@ class Model(Stored):
             *self.missing.get(self.encoding.columns.label or "", ()),
         ]
         labels, logits = self.encoding.labels(table, column, codes), self.logits(table)
-        tally, unknown = Tally(self.encoding.classes, 2**16), int((labels == UNKNOWN).sum())
-        tally.add(labels[labels >= 0], logits[labels >= 0])
-        tally.add_unknown(unknown)
-        if (labels < 0).all() or (evaluation := tally.evaluation()) is None:
+        rows = scored([(labels[labels >= 0], logits[labels >= 0])])
+        unknown = int((labels == UNKNOWN).sum())
+        if (evaluation := exact_figures(self.encoding.classes, rows, unknown)) is None:
             raise DksvdError(f"no label in {table.source} is one of the model's classes")
         return evaluation, int((labels == MISSING).sum()), unknown
 

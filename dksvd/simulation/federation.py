@@ -14,7 +14,7 @@ from dksvd.aggregation.aggregator import Aggregator
 from dksvd.aggregation.masks import Masks
 from dksvd.aggregation.mixing import Exchange
 from dksvd.aggregation.plan import MixingPlan
-from dksvd.base.errors import Refusal
+from dksvd.base.errors import DksvdError, Refusal
 from dksvd.data.sampling import thinned
 from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table
@@ -133,10 +133,22 @@ def fit(
     return LocalFederation({"local": (table, test_table)}, job).run(on_progress).replace(run=None)
 
 
+def local_tables(sites: Sequence[Any] | Mapping[str, Any]) -> dict[str, SiteTables]:
+    """Each site is a data frame or a pair (x, y). A mapping gives the sites their names."""
+    if hasattr(sites, "columns") or not len(sites):
+        raise DksvdError("give a list with a data frame, or a pair (x, y), for each site")
+    if not isinstance(sites, Mapping):
+        sites = {f"site{number}": own for number, own in enumerate(sites, 1)}
+    tables: dict[str, SiteTables] = {}
+    for name, own in sites.items():
+        paired = isinstance(own, tuple | list) and len(own) == 2
+        x, y = own if paired else (own, None)
+        tables[str(name)] = as_table(x, y, str(name)), None
+    return tables
+
+
 def simulate(
-    sites: Sequence[tuple[Any, Any]], on_progress: OnProgress | None = None, **settings: Any
+    sites: Sequence[Any] | Mapping[str, Any], on_progress: OnProgress | None = None, **settings: Any
 ) -> Model:
-    """Train on one (x, y) for each site, arrays or data frames. settings are job options."""
-    names = [f"site{number}" for number in range(1, len(sites) + 1)]
-    tables = {name: (as_table(x, y, name), None) for name, (x, y) in zip(names, sites, strict=True)}
-    return LocalFederation(tables, make_job(**settings)).run(on_progress)
+    """Train on a data frame, or on a pair (x, y), for each site. settings are job options."""
+    return LocalFederation(local_tables(sites), make_job(**settings)).run(on_progress)

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     table = read_table(args.file, options.reading_for(model, args), "test")
     figures, unlabelled, unknown = model.evaluate(table, args.label)
     drift = model.drift(table)
-    lines = [*evaluation_lines(figures), *drift.lines()]
+    lines = [*evaluation_lines(figures, in_full=True), *drift.lines()]
     if unlabelled:
         lines.append(f"{unlabelled:,} rows have no label and are not counted.")
     if unknown:

@@ -10,6 +10,7 @@ from dksvd.data.table import Table
 from dksvd.files.predictions import write_predictions
 from dksvd.files.source import BLOCK_CELLS
 from dksvd.files.tables import stream_table
+from dksvd.models.decisions import decision_rule
 from dksvd.models.drift import Drift
 from dksvd.pipeline.model import load_model
 from dksvd_cli import options
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--id", action="append", default=[], metavar="COLUMN", help="a column to copy to the output"
     )
+    parser.add_argument(
+        "--threshold",
+        metavar="[CLASS=]P",
+        help="of two classes, predict this one (by default the second) above this probability",
+    )
     options.add_reading_options(parser)
 
 
@@ -30,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
     options.require_writable(args.out, [args.model, args.file])
     model, rows = load_model(args.model), 0
     classes, reading = np.array(model.encoding.classes), options.reading_for(model, args)
+    decide = decision_rule(model.encoding.classes, args.threshold)
     drift = Drift()
 
     def blocks() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
@@ -39,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
             names = (need_column(table, name, "--id") for name in args.id)
             ids = [table.written.get(name) or column_texts(table, name) for name in names]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
-            yield [*copied, classes[logits.argmax(axis=1)]], softmax(logits, axis=1)
+            yield [*copied, classes[decide(logits)]], softmax(logits, axis=1)
             rows += len(table)
             model.drift(table, drift)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from coordinator.training import train
 from dksvd.methods import make_job
 from dksvd.pipeline.warm_up import warm_up
-from dksvd.simulation.comparison import compare
+from dksvd.simulation.comparison import compare_figures
 from dksvd.simulation.federation import LocalFederation
 from dksvd_cli import options
 from dksvd_cli.cluster import local_daemons, notices
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
             assert outcome.model is not None
             model = outcome.model
         model.with_missing_codes(common_codes(args), next(iter(sites.values()))[0]).save(args.out)
-        comparison = compare(sites, model, on_progress) if args.compare else None
+        comparison = compare_figures(sites, model, on_progress) if args.compare else None
     if comparison == {}:
         say("There are no test rows to compare on: set --test-share.")
     assert model.run is not None
