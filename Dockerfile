@@ -6,12 +6,13 @@ ENV PATH=/opt/dksvd/bin:$PATH NUMBA_CACHE_DIR=/var/cache/dksvd PIP_NO_CACHE_DIR=
 
 # The dependencies have a layer of their own, so that a change to the code rebuilds in seconds.
 COPY pyproject.toml /src/
+COPY dksvd/base/version.py /src/dksvd/base/
 RUN python3 -m venv /opt/dksvd && touch /src/README.md && pip install '/src[dp,metrics]'
 
 COPY . /src/
 # Numba ignores a cache that it cannot write to, and a container may be given any user.
 RUN pip install --no-deps --force-reinstall /src && rm -r /src \
-    && python -c 'from dksvd.training.warm_up import warm_up; warm_up()' \
+    && python -c 'from dksvd.pipeline.warm_up import warm_up; warm_up()' \
     && chmod -R a+rwX "$NUMBA_CACHE_DIR" \
     && useradd --uid 10001 --user-group --create-home dksvd
 

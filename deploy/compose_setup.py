@@ -1,11 +1,13 @@
 """The first container of docker-compose.yml: keys and rows for the sites named as arguments.
 
+With --relay HOST:PORT the sites have no address, and dial out to it.
+
 The digits are Alpaydin and Kaynak's (UCI), as scikit-learn bundles them. Running it again keeps
 every key and writes the same rows.
 """
 
+import argparse
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +42,12 @@ def hand_over() -> None:
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:]
-    provision(FEDERATION, {name: f"{name}:{PORT}" for name in names})
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--relay")
+    args = parser.parse_args()
+    names, relay = args.names, args.relay
+    provision(FEDERATION, {name: None if relay else f"{name}:{PORT}" for name in names}, relay)
     write_rows(names)
     hand_over()
     print(f"Keys and rows are ready for {', '.join(names)}.")
