@@ -16,15 +16,16 @@ Reply = TypeVar("Reply")
 
 
 def ask_all(
-    folder: Folder, addresses: Mapping[str, str | None], ask: Callable[[SiteStub], Reply]
+    folder: Folder,
+    addresses: Mapping[str, str | None],
+    ask: Callable[[SiteStub], Reply],
+    direct: bool = False,
 ) -> dict[str, Reply | Diagnosis]:
     roster = folder.roster()
-    members = roster.members
+    members, relay = roster.members, None if direct else roster.relay
 
     def one(name: str) -> Reply | Diagnosis:
         site = members[name].replace(address=addresses[name])
-        # An address that is not the roster's was asked for by hand, so no other route will do.
-        relay = roster.relay if site == members[name] or site.address is None else None
         try:
             with dial(folder, site, relay) as channel:
                 return ask(SiteStub(channel))
@@ -38,6 +39,8 @@ def ask_all(
 
 
 def statuses(
-    folder: Folder, addresses: Mapping[str, str | None]
+    folder: Folder, addresses: Mapping[str, str | None], direct: bool = False
 ) -> dict[str, pb.SiteStatus | Diagnosis]:
-    return ask_all(folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10))
+    return ask_all(
+        folder, addresses, lambda site: site.Status(pb.StatusRequest(), timeout=10), direct
+    )

@@ -66,12 +66,11 @@ def test_sites_without_a_port_train_and_survive_the_loss_of_the_relay(tmp_path):
 
 def test_the_relay_carries_only_what_cannot_go_directly(tmp_path, relayed_calls, monkeypatch):
     # On a busy machine the direct route must not lose by being slow.
-    monkeypatch.setattr("dksvd.wire.channels._DIRECT_LINK_SECONDS", 60)
-    monkeypatch.setattr("dksvd.wire.channels._DIRECT_SECONDS", 60)
+    for wait in "_DIRECT_SECONDS", "_DIRECT_LINK_SECONDS", "_SECOND_CALLER_SECONDS":
+        monkeypatch.setattr(f"dksvd.wire.channels.{wait}", 60)
     with federation_with(tmp_path, ["s0", "s2"], sites=4) as sites:
         assert sites.train(**QUICK).model
-    pairs = {"-".join(sorted(call)) for call in relayed_calls}
-    assert pairs == {"coordinator-s0", "coordinator-s2", "s0-s2"}
+    assert set(relayed_calls) == {("coordinator", "s0"), ("coordinator", "s2"), ("s0", "s2")}
 
 
 def test_an_address_that_does_not_work_falls_back_on_the_relay(tmp_path, relayed_calls):
@@ -79,6 +78,10 @@ def test_an_address_that_does_not_work_falls_back_on_the_relay(tmp_path, relayed
         for member in "coordinator", "s0":
             sites.set_address(member, "s1", free_address())
         assert sites.train(**QUICK).run.recoveries == 0
+        nowhere = free_address()
+        sites.set_address("s1", "s1", nowhere)
+        assert run("status", tmp_path / "s1") == 0
+        assert run("status", tmp_path / "s1", "--at", nowhere) == 1
     assert {"coordinator-s1", "s0-s1"} <= {"-".join(sorted(call)) for call in relayed_calls}
 
 

@@ -22,8 +22,10 @@ site that is busy computing is not taken for dead."""
 
 # With a relay at hand, a firewall that drops packets in silence is waited for no longer than this.
 _DIRECT_SECONDS = 2
-# Time for either of two neighbours to dial the other directly, before they turn to the relay.
+# A site with an address leaves a neighbour this long to dial it, before it turns to the relay.
 _DIRECT_LINK_SECONDS = 1.5
+# One tunnel serves both ends, so the second by name calls only if the first seems unable to.
+_SECOND_CALLER_SECONDS = 3.5
 
 _BOTH_ENDS = [
     ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
@@ -65,8 +67,8 @@ def dial(folder: Folder, site: Member, relay: Relay | None = None) -> grpc.Chann
     if site.address is None:
         return _relayed(folder, site, relay)
     probe = _probe(folder, site)
-    if probe.done() and not probe.exception():
-        return _channel(folder, site, probe.result())
+    if certificate := _ready(probe):
+        return _channel(folder, site, certificate)
     try:
         return _relayed(folder, site, relay)
     except Diagnosis as relayed:
@@ -83,23 +85,26 @@ def neighbour_dialler(folder: Folder, roster: Roster) -> Callable[[str], grpc.Ch
     A link carries vectors both ways, so it is direct if either end can reach the other.
     """
     members, relay, began = roster.members, roster.relay, time.monotonic()
-    probed: set[str] = set()
+    shut: set[str] = set()  # peers whose address has failed
+
+    def relay_delay(peer: Member) -> float:
+        if folder.name > peer.name:
+            return _SECOND_CALLER_SECONDS
+        return _DIRECT_LINK_SECONDS if members[folder.name].address else 0
 
     def dial_neighbour(name: str) -> grpc.Channel:
         peer = members[name]
         if relay is None:
             return dial(folder, peer)
-        if peer.address and name not in probed:
-            probed.add(name)
-            if (probe := _probe(folder, peer)).done():
-                return _channel(folder, peer, probe.result())
-        elif not (peer.address or members[folder.name].address):
-            return _relayed(folder, peer, relay)
-        elif time.monotonic() > began + _DIRECT_LINK_SECONDS:
+        if peer.address and name not in shut:
+            if certificate := _ready(_probe(folder, peer)):
+                return _channel(folder, peer, certificate)
+            shut.add(name)
+        elif time.monotonic() >= began + relay_delay(peer):
             try:
                 return _relayed(folder, peer, relay)
             except Diagnosis:
-                probed.discard(name)
+                shut.discard(name)
                 raise
         raise Diagnosis("it is not reached directly", "wait for it to dial")
 
@@ -119,6 +124,10 @@ def _probe(folder: Folder, site: Member) -> Future[bytes]:
     threading.Thread(target=fetch, daemon=True).start()
     wait([probe], _DIRECT_SECONDS)
     return probe
+
+
+def _ready(probe: Future[bytes]) -> bytes | None:
+    return probe.result() if probe.done() and not probe.exception() else None
 
 
 def _relayed(folder: Folder, site: Member, relay: Relay) -> grpc.Channel:

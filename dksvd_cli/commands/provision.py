@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from dksvd.base.errors import DksvdError
-from dksvd.pki.roster import COORDINATOR, check_address
+from dksvd.pki.roster import COORDINATOR, RELAY, check_address
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, provision
 
@@ -40,4 +40,6 @@ def run(args: argparse.Namespace) -> None:
     ]
     if COORDINATOR not in new:
         lines.append("Members that already have theirs need the new authority/roster.toml.")
+        if RELAY in new:
+            lines.append("Restart each site that is running, so that it connects to the relay.")
     show(args.json, {"out": str(args.out), "new": new}, lines)

@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", type=Path, metavar="FOLDER", help="the coordinator's, or a site's"
     )
-    parser.add_argument("--at", metavar="HOST:PORT", help="where a site reaches its own daemon")
+    parser.add_argument(
+        "--at", metavar="HOST:PORT", help="where a site reaches its own daemon, without the relay"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         addresses = {folder.name: args.at or addresses[folder.name]}
     sites: dict[str, Any] = {}
     rows, faults = [["site", "run", "step", "stage", "phase", "waiting for"]], []
-    for site, reply in statuses(folder, addresses).items():
+    for site, reply in statuses(folder, addresses, direct=bool(args.at)).items():
         if isinstance(reply, Diagnosis):
             sites[site] = {"fault": str(reply)}
             faults.append(f"{site}: {reply}")
