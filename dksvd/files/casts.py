@@ -1,7 +1,8 @@
 """Whole Arrow columns as numbers or as text. What Arrow cannot cast is left to cells.py."""
 
+import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -10,39 +11,40 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from dksvd.data.table import DATE, Texts
-from dksvd.files.notation import MissingCodes, looks_numeric
+from dksvd.files.notation import MissingCodes
 from dksvd.files.source import Array
 from dksvd.files.spill import Matrix
 
-TRIED_FIRST = 32
-"""A cast is slow to fail, so it is tried on so many cells before the whole column."""
-
+NUMBER, WORDS = "number", "words"
+PLAIN_CELL = re.compile(
+    rf"(?P<{NUMBER}>[-+]?\d*[.,]?\d*([eE][-+]?\d+)?)|(?P<{DATE}>\d{{4}}-\d\d-\d\d([T ][\d:.]+)?)"
+)
+EPOCH, SECOND = np.datetime64(0, "s"), np.timedelta64(1, "s")
 SEARCHED_ROWS = (0, 4, 64, 1024, None)
 AS_POINT = {",": bytes.maketrans(b",.", b".x"), None: bytes.maketrans(b".", b"x")}
 MARKED_NUMBER = r"^\D{0,5}[\d'’\pZ]*[.,][\d.,'’\pZ]*\d\D{0,5}$|\d[.,]\d*[eE][-+]?\d"
 
 
-def is_number(kind: pa.DataType) -> bool:
-    return types.is_floating(kind) or types.is_integer(kind) or types.is_decimal(kind)
+def is_number(column: Array) -> bool:
+    plain = isinstance(column, (pa.FloatingPointArray, pa.IntegerArray))
+    return plain or types.is_decimal(column.type)
 
 
-def is_date(kind: pa.DataType) -> bool:
-    return types.is_date(kind) or types.is_timestamp(kind)
+def is_date(column: Array) -> bool:
+    return isinstance(column, (pa.TimestampArray, pa.Date32Array, pa.Date64Array))
 
 
 def as_numbers(column: Array) -> np.ndarray:
     """From a column whose type is a number or a date. NaN where missing."""
-    if is_date(column.type):
-        micros = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
-        return as_numbers(micros.view(pa.int64())) / 1e6
     if types.is_decimal(column.type):  # Arrow's direct cast can be off in the last bit.
         column = column.cast(pa.string()).cast(pa.float64())
-    return column.to_numpy(zero_copy_only=False)
+    values = column.to_numpy(zero_copy_only=False)
+    return (values - EPOCH) / SECOND if is_date(column) else values
 
 
 def as_strings(column: Array) -> Array:
     kind = column.type
-    if kind == pa.string():
+    if isinstance(column, pa.StringArray):
         return column
     if types.is_dictionary(kind):
         return as_strings(column.dictionary_decode())
@@ -60,53 +62,48 @@ def as_strings(column: Array) -> Array:
         return pa.array([None if c is None else str(c) for c in column.to_pylist()], pa.string())
 
 
+def likely_kind(column: Array, missing: MissingCodes) -> str:
+    """NUMBER, DATE or WORDS, by the first cell that is not missing."""
+    first = (str(column[0].as_py() or "").strip(),)
+    if first[0] in missing:
+        first = as_strings(column).unique().drop_null().to_numpy(zero_copy_only=False)
+    cell = next((cell for cell in map(str.strip, first) if cell not in missing), "")
+    return match.lastgroup or NUMBER if (match := PLAIN_CELL.fullmatch(cell)) else WORDS
+
+
 class Caster:
-    """Casts a text column, batch by batch, while it holds plain numbers or ISO dates."""
+    """Casts text columns of one kind together, because each call to Arrow has a fixed cost."""
 
-    def __init__(self) -> None:
-        # Each way is a unit, and whether spaces and words for missing values are removed first.
-        self.ways = [("", False), (DATE, False), ("", True), (DATE, True)]
-        self.unit: str | None = None
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.tidy = False  # whether spaces and words for missing values must first be removed
 
-    def cast(self, column: Array, missing: MissingCodes) -> np.ndarray | None:
-        if self.unit is None:
-            first = as_strings(column.slice(0, 1))[0].as_py() or ""
-            if first[:1].isalpha() and first not in missing:
-                return None
-        while self.ways:
-            unit, tidy = self.ways[0]
-            try:
-                if self.unit is None and len(column) > TRIED_FIRST:
-                    _cast(column.slice(0, TRIED_FIRST), unit, tidy, missing)
-                if self.unit in (None, unit):
-                    numbers, self.unit = _cast(column, unit, tidy, missing), unit
-                    return numbers
-            except pa.ArrowInvalid:
-                pass
-            del self.ways[0]
-        return None
+    def cast(self, columns: list[Array], missing: MissingCodes) -> Iterable[np.ndarray | None]:
+        """Each column's numbers, or None if it has a cell that Arrow cannot cast."""
+        cells = pa.concat_arrays(list(map(as_strings, columns)))
+        for tidy in (True,) if self.tidy else (False, True):
+            with suppress(pa.ArrowInvalid):
+                numbers = self._cast(_tidied(cells, missing) if tidy else cells, missing)
+                self.tidy = tidy
+                return numbers.reshape(len(columns), -1)
+        if len(columns) == 1:
+            return [None]
+        return [row for column in columns for row in Caster(self.kind).cast([column], missing)]
 
-
-def _cast(column: Array, unit: str, tidy: bool, missing: MissingCodes) -> np.ndarray:
-    column = as_strings(column)
-    if tidy:
-        column = pc.ascii_trim_whitespace(column)
-        absent = pc.is_in(column, _spellings(missing))
-        column = pc.if_else(absent, pa.nulls(len(column), pa.string()), column)
-    if unit:
-        return as_numbers(column.cast(pa.timestamp("us")))
-    if missing.notation.mark != ".":
-        nulls, offsets, text = column.buffers()
-        text = pa.py_buffer(text.to_pybytes().translate(AS_POINT[missing.notation.mark]))
-        buffers = [nulls, offsets, text]
-        column = pa.Array.from_buffers(column.type, len(column), buffers, offset=column.offset)
-    return as_numbers(column.cast(pa.float64()))
+    def _cast(self, cells: Array, missing: MissingCodes) -> np.ndarray:
+        if self.kind == DATE:
+            return as_numbers(cells.cast(pa.timestamp("us")))
+        if missing.notation.mark != ".":
+            nulls, offsets, text = cells.buffers()
+            text = pa.py_buffer(text.to_pybytes().translate(AS_POINT[missing.notation.mark]))
+            cells = pa.Array.from_buffers(cells.type, len(cells), [nulls, offsets, text])
+        return as_numbers(cells.cast(pa.float64()))
 
 
-@lru_cache(16)
-def _spellings(missing: MissingCodes) -> Array:
-    words = [*missing.words, *map(str.upper, missing.words), *missing.codes]
-    return pa.array(words, pa.string())
+def _tidied(cells: Array, missing: MissingCodes) -> Array:
+    cells = pc.ascii_trim_whitespace(cells)
+    words = pa.array([*missing.words, *map(str.upper, missing.words), *missing.codes], pa.string())
+    return pc.if_else(pc.is_in(cells, words), pa.scalar(None, pa.string()), cells)
 
 
 def marked_numbers(columns: Iterable[Array]) -> Iterator[str]:
@@ -120,30 +117,31 @@ def marked_numbers(columns: Iterable[Array]) -> Iterator[str]:
     for start, stop in pairwise(SEARCHED_ROWS if marked else ()):
         cells = pa.concat_arrays([as_strings(column[start:stop]) for column in marked])
         found = cells.filter(pc.match_substring_regex(cells, MARKED_NUMBER))
-        yield from filter(looks_numeric, map(str.strip, found.to_pylist()))
+        yield from map(str.strip, found.to_pylist())
+
+
+def encoded(column: Array) -> Array:
+    """As a dictionary of distinct values, and each row's place in it."""
+    if isinstance(column, pa.DictionaryArray):
+        return column
+    return (column if types.is_boolean(column.type) else as_strings(column)).dictionary_encode()
 
 
 def as_texts(parts: Iterable[Array], missing: MissingCodes | set[str], cells: int) -> Texts:
     """A column's stripped values and codes. `cells` is the size of all such columns together."""
     places: dict[str, int] = {}
-    codes = Matrix(np.int32, cells=cells)
-    for part in parts:
-        if not types.is_dictionary(part.type):
-            part = (part if types.is_boolean(part.type) else as_strings(part)).dictionary_encode()
-        size, indices = len(part.dictionary), part.indices
+    codes = Matrix(np.int32, 1, cells=cells)
+    for part in map(encoded, parts):
+        written, indices = as_strings(part.dictionary).to_pylist(), part.indices
         if part.null_count:
-            indices = indices.cast(pa.int32()).fill_null(size)
+            indices = indices.cast(pa.int32()).fill_null(len(written))
         indices = indices.to_numpy().astype(np.intp)
         # A stored dictionary may list values that no row has.
-        used = np.zeros(size + 1, bool)
+        used = np.zeros(len(written) + 1, bool)
         used[indices] = True
-        written = as_strings(part.dictionary).to_numpy(zero_copy_only=False)[used[:size]]
-        recoded = np.full(size + 1, -1, np.int32)
-        recoded[:size][used[:size]] = [
-            -1
-            if (text := (cell or "").strip()) in missing
-            else places.setdefault(text, len(places))
-            for cell in written
-        ]
-        codes.append([recoded.take(indices)], len(part))
+        recoded = np.full(len(used), -1, np.int32)
+        for place in np.flatnonzero(used[:-1]).tolist():
+            if (text := (written[place] or "").strip()) not in missing:
+                recoded[place] = places.setdefault(text, len(places))
+        codes.append(recoded.take(indices)[None])
     return Texts(codes.finish()[:, 0], tuple(places))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
 
@@ -12,7 +13,7 @@ from dksvd.data.table import DATE, DATE_UNITS, Table, Texts, Written, largest_ma
 from dksvd.files import casts
 from dksvd.files.cells import Measured, Stray, interpret, refuse_totals
 from dksvd.files.dates import date_fields, seconds
-from dksvd.files.notation import EXACT_BELOW, MissingCodes, Notation, settle
+from dksvd.files.notation import EXACT_BELOW, MissingCodes, Notation, looks_numeric, settle
 from dksvd.files.reading import Reading, codes_by_column
 from dksvd.files.source import Array, Batch, RowNumbers, Source, check_length
 from dksvd.files.spill import Matrix, NeedsFloat64, Spool
@@ -20,6 +21,17 @@ from dksvd.files.spill import Matrix, NeedsFloat64, Spool
 
 class _NeedsText(Exception):
     """A column of a number type holds infinity, or an integer that float64 would change."""
+
+
+@dataclass
+class _Plan:
+    """What the first batch shows of each column. Columns are known by their places."""
+
+    rows: dict[int, int] = field(default_factory=dict)  # a cast column's row in a block of numbers
+    groups: dict[casts.Caster | None, list[int]] = field(default_factory=dict)  # None if typed
+    dates: set[int] = field(default_factory=set)
+    worded: list[int] = field(default_factory=list)  # the columns whose text is kept
+    uncast: set[int] = field(default_factory=set)  # Grows when a later batch cannot be cast.
 
 
 class Gatherer:
@@ -69,7 +81,7 @@ class Gatherer:
     def _settle(self, columns: list[Array]) -> None:
         """The decimal mark is decided once, at the first batch where it matters."""
         marked = casts.marked_numbers(columns)
-        if (first := next(marked, None)) is not None:
+        if (first := next(filter(looks_numeric, marked), None)) is not None:
             everywhere = (casts.marked_numbers(batch.columns) for batch in self.source.batches())
             found = settle(chain([first], marked)) or settle(chain.from_iterable(everywhere))
             self.settled = True
@@ -78,45 +90,71 @@ class Gatherer:
     def _table(self, batches: Iterable[Batch], length: int = 0) -> Table:
         rows: list[RowNumbers] = []
         spool = Spool()
-        for batch in batches:
-            check_length(batch.rows[-1], self.source.name)
-            columns = {at: batch.columns[at] for at in self.named}
+        for numbers, columns in batches:
+            check_length(numbers[-1], self.source.name)
             if not self.settled:
-                self._settle(list(columns.values()))
-            columns |= {at: casts.as_strings(columns[at]) for at in self.as_text}
+                self._settle([columns[at] for at in self.named])
+            columns = [
+                casts.as_strings(c) if at in self.as_text else c for at, c in enumerate(columns)
+            ]
             if not rows:
-                worded = [at for at in self.named if not casts.is_number(columns[at].type)]
-                units = {at: DATE for at in worded if casts.is_date(columns[at].type)}
-                casters = {at: casts.Caster() for at in worded if at not in units}
-                plain, failed = self.named, set[int]()
-            cast = {}
-            for at in (at for at in plain if at not in failed):
-                if (numbers := self._cast(at, columns[at], casters.get(at))) is None:
-                    failed.add(at)
-                else:
-                    cast[at] = numbers
-            if any(at not in casters for at in failed):
-                self.as_text |= failed - casters.keys()
-                raise _NeedsText
-            if not rows:
-                plain = [at for at in plain if at not in failed]
-                matrix = Matrix(np.float64, self.narrow, length * len(plain))
-            rows.append(batch.rows)
-            blank = np.zeros(len(batch.rows))
-            matrix.append([cast.get(at, blank) for at in plain], len(blank))
-            spool.append([columns[at] for at in worded])
+                plan = self._plan(columns)
+                matrix = Matrix(np.float64, len(plan.rows), length, self.narrow)
+            rows.append(numbers)
+            matrix.append(self._cast(plan, columns, matrix.next_block(len(numbers))))
+            spool.append(
+                [
+                    casts.encoded(columns[at]) if at in plan.uncast else columns[at]
+                    for at in plan.worded
+                ]
+            )
         if not rows:
             raise DksvdError(f"{self.source.name} has no rows of data.")
-        units |= {at: DATE for at in casters if casters[at].unit == DATE and at not in failed}
-        parts = dict(zip(worded, zip(*spool.finish(), strict=True), strict=True))
-        return self._finished(matrix, plain, parts, sorted(failed), units, rows)
+        parts = dict(zip(plan.worded, zip(*spool.finish(), strict=True), strict=True))
+        return self._finished(plan, matrix.finish(), parts, rows)
 
-    def _cast(self, at: int, column: Array, caster: casts.Caster | None) -> np.ndarray | None:
-        numbers = caster.cast(column, self.missing[at]) if caster else casts.as_numbers(column)
-        if numbers is None or largest_magnitude(numbers) >= EXACT_BELOW:
-            return None
-        dates = caster.unit == DATE if caster else casts.is_date(column.type)
-        return self._without_codes(at, numbers, dates)
+    def _plan(self, columns: list[Array]) -> _Plan:
+        plan, casters = _Plan(), cache(lambda kind, _: casts.Caster(kind))
+        for at in self.named:
+            stored = columns[at]
+            if not casts.is_number(stored):
+                plan.worded.append(at)
+            if casts.is_number(stored) or casts.is_date(stored):
+                kind, caster = DATE if casts.is_date(stored) else casts.NUMBER, None
+            elif (kind := casts.likely_kind(columns[at], self.missing[at])) == casts.WORDS:
+                plan.uncast.add(at)
+                continue
+            else:
+                caster = casters(kind, self.missing[at])
+            plan.groups.setdefault(caster, []).append(at)
+            plan.rows[at] = len(plan.rows)
+            if kind == DATE:
+                plan.dates.add(at)
+        return plan
+
+    def _cast(self, plan: _Plan, columns: list[Array], block: np.ndarray) -> np.ndarray:
+        for caster, group in plan.groups.items():
+            if not (places := [at for at in group if at not in plan.uncast]):
+                continue
+            own = [columns[at] for at in places]
+            cast = (
+                caster.cast(own, self.missing[places[0]]) if caster else map(casts.as_numbers, own)
+            )
+            for at, numbers in zip(places, cast, strict=True):
+                if numbers is None:
+                    plan.uncast.add(at)
+                else:
+                    block[plan.rows[at]] = self._without_codes(at, numbers, at in plan.dates)
+        block[[plan.rows[at] for at in plan.uncast if at in plan.rows]] = 0
+        if largest_magnitude(block) >= EXACT_BELOW:
+            inexact = {
+                at for at, row in plan.rows.items() if largest_magnitude(block[row]) >= EXACT_BELOW
+            }
+            plan.uncast |= inexact
+            if typed := inexact.intersection(plan.groups.get(None, ())):
+                self.as_text |= typed
+                raise _NeedsText
+        return block
 
     def _without_codes(self, at: int, numbers: np.ndarray, dates: bool) -> np.ndarray:
         if not self.codes[at]:
@@ -129,23 +167,22 @@ class Gatherer:
 
     def _finished(
         self,
-        matrix: Matrix,
-        plain: list[int],
+        plan: _Plan,
+        numbers: np.ndarray,
         parts: dict[int, tuple[Array, ...]],
-        uncast: list[int],
-        units: dict[int, str],
         rows: list[RowNumbers],
     ) -> Table:
-        names, length = self.source.columns, sum(map(len, rows))
+        names, cells = self.source.columns, len(numbers) * len(self.named)
+        units = dict.fromkeys(plan.dates - plan.uncast, DATE)
         texts: dict[int, Texts] = {}
         late: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # each code's number, and the codes
         faults = {}
-        for at in uncast:
-            column = casts.as_texts(parts[at], self.missing[at], length * len(self.named))
+        for at in sorted(plan.uncast):
+            column = casts.as_texts(parts[at], self.missing[at], cells)
             found = interpret(column, self.notation, self.date_order[at])
             if isinstance(found, Measured):
-                numbers, dates = np.array([*found.numbers, np.nan]), found.unit in DATE_UNITS
-                late[at] = self._without_codes(at, numbers, dates), column.codes
+                values, dates = np.array([*found.numbers, np.nan]), found.unit in DATE_UNITS
+                late[at] = self._without_codes(at, values, dates), column.codes
                 units[at] = found.unit
                 if dates and found.unit != DATE:  # Later blocks of a stream keep this order.
                     self.date_order[at] = found.unit
@@ -158,18 +195,22 @@ class Gatherer:
                 faults[names[at]] = f"{where}: {found.cause}"
 
         places = [at for at in self.named if at not in texts]
-        if late or places != plain:
-            first, matrix, start = matrix, Matrix(np.float64, self.narrow, length * len(places)), 0
-            for block, size in zip(first.blocks(), first.lengths, strict=True):
-                known = dict(zip(plain, block, strict=True))
-                for at, (numbers, codes) in late.items():
-                    known[at] = numbers[codes[start : start + size]]
-                matrix.append([known[at] for at in places], size)
-                start += size
-        by_name, cells = {names[at]: part for at, part in parts.items()}, length * len(self.named)
+        if late or places != list(plan.rows):
+            matrix = Matrix(np.float64, len(places), len(numbers), self.narrow)
+            for size in map(len, rows):
+                span, block = slice(matrix.length, matrix.length + size), matrix.next_block(size)
+                for row, at in enumerate(places):
+                    block[row] = (
+                        late[at][0][late[at][1][span]]
+                        if at in late
+                        else numbers[span, plan.rows[at]]
+                    )
+                matrix.append(block)
+            numbers = matrix.finish()
+        by_name = {names[at]: part for at, part in parts.items()}
         return Table(
             self.source.name,
-            matrix.finish(),
+            numbers,
             tuple(names[at] for at in places),
             {names[at]: column for at, column in texts.items()},
             order=tuple(names[at] for at in self.named),

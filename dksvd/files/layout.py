@@ -4,8 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import islice, pairwise
+from itertools import islice, pairwise, zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -163,28 +162,23 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
     Missing cells are "" below, and MISSING_MARK in the first row if a code was written.
     """
     others = [row for row in below if row != first]  # Files joined end to end repeat the header.
-    columns = [
-        [row[place] for row in others if place < len(row) and row[place]]
-        for place in range(len(first))
-    ]
-    samples = [cells[:SAMPLED_CELLS] for cells in columns]
-    is_typed = cache(_is_typed)
-    typed = [2 * sum(map(is_typed, cells)) > len(cells) for cells in samples]
+    transposed = islice(zip_longest(first, *others), len(first))
+    columns = [list(filter(None, cells[1:])) for cells in transposed]
     numbers = [place for place, cell in enumerate(first) if looks_numeric(cell)]
     words = sorted({at for at, cell in enumerate(first) if cell} - {*numbers})
     coded = {at for at in words if first[at] == MISSING_MARK}
-    like_data = {at for at in words if _is_like(first[at], columns[at], typed[at])}
+    like_data = {at for at in words if _is_like(first[at], columns[at])}
     names = [at for at in words if at not in like_data and at not in coded]
     margin = next((at for at, cells in enumerate(columns) if cells), 0)
     gaps = sum(bool(columns[at]) and not first[at] for at in range(margin + 1, len(first)))
     needed = max(1, NAMES_A_DOUBT * (len(numbers) + len(like_data | coded) + gaps))
-    odd = [at for at in names if typed[at]]
     # A column of codes such as 250 and V57 is no evidence, although most of them are numbers.
     pure = (
         at
-        for at in odd
+        for at in names
         if NAME.match(first[at])
-        and all(is_typed(cell) or PLACEHOLDER.fullmatch(cell) for cell in columns[at])
+        and _are_typed(columns[at])
+        and all(_is_typed(cell) or PLACEHOLDER.fullmatch(cell) for cell in columns[at])
     )
     evidence = len(list(islice(pure, needed)))
 
@@ -197,6 +191,7 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
         return True if evidence or unlike or len(digits) > CHANCE_COUNT else None
     if evidence:
         return True if evidence == needed else None
+    odd = any(_are_typed(columns[at]) for at in names)
     if like_data:
         return None if odd or (not numbers and len(names) > len(like_data)) else False
     if not numbers:  # A file of one such row is refused for having no data.
@@ -215,12 +210,19 @@ def _is_typed(cell: str) -> bool:
     )
 
 
-def _is_like(word: str, cells: list[str], typed: bool) -> bool:
+def _are_typed(cells: list[str]) -> bool:
+    return 2 * sum(map(_is_typed, cells[:SAMPLED_CELLS])) > len(cells[:SAMPLED_CELLS])
+
+
+def _is_like(word: str, cells: list[str]) -> bool:
     """Whether a word recurs below, has the form of the codes below, or stands in for a value."""
-    if word in cells or (cells and all(cell.casefold() in FLAGS for cell in (word, *cells))):
+    if word in cells or (
+        word.casefold() in FLAGS and cells and {*map(str.casefold, cells)} <= FLAGS
+    ):
         return True
-    if typed and (PLACEHOLDER.fullmatch(word) or date_fields(word)):
+    if (PLACEHOLDER.fullmatch(word) or date_fields(word)) and _are_typed(cells):
         return True
-    form = DIGITS.sub("0", word)
-    cells = cells[:SAMPLED_CELLS]
-    return "0" in form and 2 * sum(DIGITS.sub("0", cell) == form for cell in cells) > len(cells)
+    form, cells = DIGITS.sub("0", word), cells[:SAMPLED_CELLS]
+    start = form.partition("0")[0]
+    alike = [cell for cell in cells if cell.startswith(start) and DIGITS.sub("0", cell) == form]
+    return "0" in form and 2 * len(alike) > len(cells)

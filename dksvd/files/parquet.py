@@ -63,7 +63,9 @@ def open_parquet(path: Path) -> Source:
                     yield found + [pa.repeat(value, len(batch)) for value in values]
 
     length = sum(footer.num_rows for footer in footers.values())
-    return Source(path.name, columns, lambda: source.numbered(batches()), length=length)
+    return Source(
+        path.name, columns, lambda: source.ahead(source.numbered(batches())), length=length
+    )
 
 
 def _open(part: Path, **options: object) -> pq.ParquetFile:

@@ -53,48 +53,53 @@ class _Scratch:
 
 
 class Matrix:
-    """Grows by blocks of rows, each given as its columns. `cells` is the size to expect."""
+    """Grows by blocks of shape (width, rows). `length` and `cells` are the sizes to expect."""
 
-    def __init__(self, dtype: type, narrow: bool = False, cells: int = 0) -> None:
-        self.dtype, self.narrow, self.expected = dtype, narrow, cells
-        self.held: list[list[np.ndarray]] = []
-        self.lengths: list[int] = []
-        self.cells = self.width = 0
+    def __init__(
+        self, dtype: type, width: int, length: int = 0, narrow: bool = False, cells: int = 0
+    ) -> None:
+        self.dtype, self.width, self.narrow = dtype, width, narrow
+        self.expected, self.length = max(cells, width * length), 0
+        self.held: list[np.ndarray] = []
         self.scratch: _Scratch | None = None
+        self.whole = self._empty(length if self.expected <= CELLS_IN_MEMORY else 0)
 
-    def append(self, columns: list[np.ndarray], length: int) -> None:
-        self.held.append(columns)
-        self.lengths.append(length)
-        self.width, self.cells = len(columns), self.cells + length * len(columns)
-        if not columns or max(self.cells, self.expected) <= CELLS_IN_MEMORY:
+    def next_block(self, rows: int) -> np.ndarray:
+        """Room to fill and then append. If the length was known, it is never copied again."""
+        room = self.whole[:, self.length : self.length + rows]
+        return room if room.shape[1] == rows else self._empty(rows)
+
+    def append(self, block: np.ndarray) -> None:
+        self.held.append(block)
+        self.length += block.shape[1]
+        if not self.width or max(self.width * self.length, self.expected) <= CELLS_IN_MEMORY:
             return
-        fits = self.narrow and all(_fits_float32(part) for block in self.held for part in block)
+        fits = self.narrow and all(map(_fits_float32, self.held))
         if self.scratch is None:
             self.scratch, self.narrow = _Scratch(), fits
-            self.dtype = np.float32 if fits else self.dtype
         elif self.narrow and not fits:
             raise NeedsFloat64
         while self.held:  # Rows lie together, so that fetching one reads one page.
-            stacked: np.ndarray = np.array(self.held.pop(0), self.dtype, order="F")
-            self.scratch.write(stacked.T.data)
-
-    def blocks(self) -> Iterator[list[np.ndarray]]:
-        if self.scratch is None:
-            return iter(self.held)
-        return (list(part.T) for part in np.split(self.finish(), np.cumsum(self.lengths[:-1])))
+            stored = np.float32 if fits else self.dtype
+            self.scratch.write(self.held.pop(0).T.astype(stored, order="C").data)
 
     def finish(self) -> np.ndarray:
-        shape = sum(self.lengths), self.width
+        """Of shape (rows, width)."""
         if self.scratch:
-            return np.frombuffer(self.scratch.mapped(), self.dtype).reshape(shape)
-        matrix: np.ndarray = np.empty(shape, self.dtype, order="F")
-        for column, parts in zip(matrix.T, zip(*self.held, strict=True), strict=True):
-            np.concatenate(parts, out=column)
-        return matrix
+            stored = np.float32 if self.narrow else self.dtype
+            return np.frombuffer(self.scratch.mapped(), stored).reshape(-1, self.width)
+        if self.whole.shape[1] == self.length:
+            return self.whole.T
+        if len(self.held) == 1:
+            return self.held[0].T
+        return np.concatenate(self.held, axis=1, out=self._empty(self.length)).T
+
+    def _empty(self, rows: int) -> np.ndarray:
+        return np.empty((self.width, rows), self.dtype)
 
 
 def _fits_float32(numbers: np.ndarray) -> bool:
-    if numbers.dtype == np.float32 or largest_magnitude(numbers) <= FLOAT32_EXACT:
+    if largest_magnitude(numbers) <= FLOAT32_EXACT:
         return True
     large = numbers[np.abs(numbers) > FLOAT32_EXACT]
     with np.errstate(over="ignore"):
