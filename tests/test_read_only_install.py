@@ -28,6 +28,8 @@ def test_a_model_predicts_where_no_cache_can_be_written(tmp_path, environment):
     from dksvd import load_model
     numpy.save("predicted.npy", load_model(sys.argv[1]).predict_proba(numpy.load("x.npy")))"""
     command = [sys.executable, "-c", script, MODEL]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    # Another BLAS kernel would round differently.
+    blas = {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}
+    subprocess.run(command, cwd=tmp_path, env=environment | blas, check=True)
     assert not (tmp_path / "~").exists()
     np.testing.assert_array_equal(np.load(tmp_path / "predicted.npy"), model.predict_proba(x))
