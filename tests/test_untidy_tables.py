@@ -18,7 +18,7 @@ from dksvd_cli.main import main
 from site_server.daemon import Daemon
 from site_server.dataset import Dataset, Snapshot
 from site_server.host import Host
-from tests.samples import QUICK, clinic, sites_of
+from tests.samples import QUICK, blobs, clinic, site_tables, sites_of
 
 SHORT = {"method": "refined", "iterations": 12}
 
@@ -145,6 +145,17 @@ def test_predict_says_when_many_values_are_unlike_training(tmp_path, capsys, rec
     )
     said = json.loads(capsys.readouterr().out)
     assert (said["outside_range"], said["unseen"]) == ({"Age": 200}, {"Smoker": 200})
+
+
+def test_tails_that_the_noise_of_epsilon_hides_raise_no_warning(recwarn):
+    x, y = blobs()
+    job = make_job(method="ksvd", iterations=1, epsilon=20, classes="0,1,2")
+    model = LocalFederation(site_tables(x, y, 3), job).run()
+    assert (x < model.ranges.low).mean(axis=0).max() > 0.05
+    model.predict(x)
+    assert not recwarn
+    with pytest.warns(DriftWarning):
+        model.predict(x + 100)
 
 
 def serve(federation, site, dataset):

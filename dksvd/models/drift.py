@@ -16,6 +16,7 @@ from dksvd.models.scaler import Moments
 _TAIL, _MARGIN = 0.002, 0.1  # a range leaves out each tail, and then grows by a share of its width
 _STANDARD_DEVIATIONS = 6  # for a signal, which has no quantiles
 _MIN_SHARE, MIN_ROWS = 0.05, 3  # of the new rows, for "many"
+_HIDDEN_BINS = 4  # two at each end of a column
 _MAX_NAMED = 10
 
 
@@ -28,19 +29,21 @@ class Ranges(Record):
 
     low: Array
     high: Array
+    hidden: Array  # the share of the training values that may lie outside, unseen in the noise
 
     @staticmethod
     def of(moments: Moments, quantiles: Quantiles | None) -> "Ranges":
         if quantiles is None:
             margin = _STANDARD_DEVIATIONS * moments.std
-            return Ranges(low=moments.mean - margin, high=moments.mean + margin)
+            return Ranges(low=moments.mean - margin, high=moments.mean + margin, hidden=0 * margin)
         low, high = quantiles.at([_TAIL, 1 - _TAIL]).T
         margin = _MARGIN * (high - low) + 1e-6 * np.abs(high)  # the second term allows for float32
-        return Ranges(low=low - margin, high=high + margin)
+        hidden = np.minimum(_HIDDEN_BINS * quantiles.resolution, 1)
+        return Ranges(low=low - margin, high=high + margin, hidden=hidden)
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:
-        require_shapes(*((end, (self.low.size,)) for end in (self.low, self.high)))
+        require_shapes(*((own, (self.low.size,)) for own in (self.low, self.high, self.hidden)))
         return self
 
 
@@ -51,6 +54,7 @@ class Drift:
     rows: int = 0
     outside: Counter[str] = field(default_factory=Counter)
     unseen: Counter[str] = field(default_factory=Counter)
+    hidden: dict[str, float] = field(default_factory=dict)  # as in Ranges
 
     def add(
         self,
@@ -70,11 +74,15 @@ class Drift:
                 values = without_codes(encoded.matrix(slice(start, start + step)))[:, : len(names)]
                 counts += ((values < ranges.low) | (values > ranges.high)).sum(axis=0)
             self.outside.update({names[at]: int(counts[at]) for at in np.flatnonzero(counts)})
+            self.hidden = dict(zip(names, ranges.hidden.tolist(), strict=True))
         return self
 
     def many(self, counts: Counter[str]) -> dict[str, int]:
-        least = max(MIN_ROWS, _MIN_SHARE * self.rows)
-        return {name: rows for name, rows in counts.most_common() if rows >= least}
+        return {
+            name: rows
+            for name, rows in counts.most_common()
+            if rows >= max(MIN_ROWS, (_MIN_SHARE + self.hidden.get(name, 0)) * self.rows)
+        }
 
     def counts(self) -> dict[str, dict[str, int]]:
         return {"unseen": self.unseen, "outside_range": self.many(self.outside)}

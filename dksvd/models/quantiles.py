@@ -11,6 +11,7 @@ class Quantiles(Tagged):
 
     values: Array  # (columns, levels), at evenly spaced levels from 0 to 1; zero if it is empty
     present: Array  # each column's share of rows with a value
+    resolution: Array  # the share of a column's values that the noise can hide in one bin
 
     def at(self, levels: ArrayLike) -> np.ndarray:
         """(columns, levels). A value that many rows share is repeated exactly."""

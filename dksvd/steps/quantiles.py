@@ -35,6 +35,7 @@ class Histogram:
     high: np.ndarray
     rows: np.ndarray
     point: np.ndarray  # whether the bin's rows seem to share one value
+    floor: float  # a bin with fewer rows than this was left out, as it could be noise alone
 
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The bins, with each point shrunk to the likeliest value."""
@@ -69,7 +70,8 @@ def measure_quantiles(
 def as_quantiles(histograms: list[Histogram], present: np.ndarray) -> Quantiles:
     levels = np.linspace(0, 1, 1 + min(_MAX_LEVELS, _MAX_VALUES // max(1, len(histograms))))
     values = np.array([histogram.quantiles(levels) for histogram in histograms])
-    return Quantiles(values=values.reshape(-1, len(levels)), present=present)
+    resolution = np.array([own.floor / max(own.floor, own.rows.sum()) for own in histograms])
+    return Quantiles(values=values.reshape(-1, len(levels)), present=present, resolution=resolution)
 
 
 def measure_histograms(
@@ -88,7 +90,7 @@ def measure_histograms(
     for counts in total.values[:, :-1]:
         kept = np.flatnonzero(counts >= floor)
         low, high = _FIRST_EDGES[kept], _FIRST_EDGES[kept + 1]
-        histograms.append(Histogram(low, high, counts[kept].astype(float), low == 0))
+        histograms.append(Histogram(low, high, counts[kept].astype(float), low == 0, floor))
     missing = np.where(total.values[:, -1] >= floor, total.values[:, -1], 0)
     found = np.array([histogram.rows.sum() for histogram in histograms])
     present = found / np.maximum(found + missing, 1)
@@ -150,7 +152,7 @@ def _refined(
     new.append((old.low[whole], old.high[whole], old.rows[whole], old.point[whole]))
     low, high, rows, point = map(np.concatenate, zip(*new, strict=True))
     order = np.argsort(low)
-    return Histogram(low[order], high[order], rows[order], point[order])
+    return Histogram(low[order], high[order], rows[order], point[order], old.floor)
 
 
 def _shortest_decimal(low: float, high: float) -> float:
