@@ -82,10 +82,10 @@ def _address(folder: Path, connection: Connection, tables: SiteTables) -> str:
 
 
 def _death(folder: Path) -> DksvdError:
-    """A daemon logs in JSON, so a last connection that is not JSON ends a traceback."""
+    """A daemon logs in JSON, so a last line that is not JSON ends a traceback."""
     cause = "it was killed, perhaps for lack of memory"
     with suppress(FileNotFoundError, IndexError):
-        last = (folder / launcher.LOG).read_text().splitlines()[-1]
+        last = (folder / launcher.LOG).read_text(errors="replace").splitlines()[-1]
         cause = cause if last.startswith("{") else last
     return DksvdError(f"the daemon of {folder.name} has died: {cause}")
 

@@ -1,6 +1,7 @@
 """The entry point. It imports only the command that is run, so that --help is quick."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 def main(words: Sequence[str] | None = None) -> int:
     # gRPC logs each failed handshake by itself; we name the cause in our own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the letters of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     for number in signal.SIGTERM, signal.SIGHUP:  # so that clean-up runs for them too
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)

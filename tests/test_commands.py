@@ -1,6 +1,7 @@
 """The command, run as a user runs it."""
 
 import json
+import os
 import signal
 import subprocess
 from functools import partial
@@ -14,7 +15,7 @@ import pytest
 from benchmarks.daemons import COMMAND, dksvd, wait_until
 from dksvd import load_model
 from dksvd_cli.main import COMMANDS, main
-from tests.samples import QUICK, as_options, blobs
+from tests.samples import QUICK, as_options, blobs, clinic
 
 WORDS = as_options(QUICK)
 X, Y = blobs(features=4)
@@ -144,6 +145,17 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert "--json" in capsys.readouterr().out
+
+
+def test_help_and_accented_classes_work_in_an_ascii_locale(tmp_path):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = partial(dksvd, cwd=tmp_path, env=ascii_only, check=True)
+    clinic(0).replace({"Benign": "Bénin"}).to_csv(tmp_path / "rows.csv", index=False)
+    assert "--epsilon" in command("fit", "--help").stdout
+    trained = command("simulate", "rows.csv", "--label=outcome", "--out=m", *as_options(QUICK))
+    assert r"B\xe9nin" in trained.stdout
+    command("predict", "m", "rows.csv", "--out=predictions.csv")
+    assert "Bénin" in (tmp_path / "predictions.csv").read_text("utf-8")
 
 
 def has_ended(process):
