@@ -6,17 +6,28 @@ from dksvd.base.errors import DksvdError
 from dksvd.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from dksvd.estimators import KSVD, DKSVDClassifier, KSVDClassifier, RefinedClassifier
+    from dksvd.estimators import (
+        KSVD,
+        AutoClassifier,
+        DKSVDClassifier,
+        KSVDClassifier,
+        LogisticClassifier,
+        RefinedClassifier,
+        TreesClassifier,
+    )
     from dksvd.pipeline.model import load_model
     from dksvd.sparse.coding import SparseCoder, sparse_code
 
 __all__ = [
     "KSVD",
+    "AutoClassifier",
     "DKSVDClassifier",
     "DksvdError",
     "KSVDClassifier",
+    "LogisticClassifier",
     "RefinedClassifier",
     "SparseCoder",
+    "TreesClassifier",
     "load_model",
     "sparse_code",
 ]

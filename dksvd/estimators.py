@@ -40,30 +40,22 @@ class _Estimator(BaseEstimator):
         settings |= {"seed": seed, "method": self._METHOD, "protection": "none", "test_share": 0}
         given = {name: value for name, value in (settings | fixed).items() if value is not None}
         self.model_ = fit(table, make_job(**given))
-        self.components_ = self.model_.ensemble.member(DictionaryClassifier).atoms
+        for member in self.model_.ensemble.members:
+            if isinstance(member, DictionaryClassifier):
+                self.components_ = member.atoms
         self.n_iter_ = max([1, *map(len, self.model_.curves.values())])
 
 
 class _Classifier(ClassifierMixin, _Estimator):
     def __init__(
         self,
-        n_components: int | None = None,
         *,
-        n_nonzero_coefs: int | None = None,
-        max_iter: int | None = None,
-        warmup: int | None = None,
         features: str = "auto",
-        scaling: str = "auto",
         class_weight: str | dict[Any, float] | None = None,
         validation_share: float | None = None,
         random_state: Any = None,
     ) -> None:
-        self.n_components = n_components
-        self.n_nonzero_coefs = n_nonzero_coefs
-        self.max_iter = max_iter
-        self.warmup = warmup
         self.features = features
-        self.scaling = scaling
         self.class_weight = class_weight
         self.validation_share = validation_share
         self.random_state = random_state
@@ -102,8 +94,8 @@ class _Classifier(ClassifierMixin, _Estimator):
             label += "_"
         texts = table.texts | {label: Texts(labels, names)}
         fixed: dict[str, Any] = {"classes": names, "class_weight": weights}
-        if isinstance(self.n_components, Integral) and self.n_components > 0:
-            fixed["atoms"] = max(int(self.n_components), len(names))  # each class needs one
+        if isinstance(atoms := self.get_params().get("n_components"), Integral) and int(atoms) > 0:
+            fixed["atoms"] = max(int(atoms), len(names))  # each class needs one
         self._train(replace(table, texts=texts, label=label), **fixed)
         return self
 
@@ -128,19 +120,96 @@ class _Classifier(ClassifierMixin, _Estimator):
         return tags
 
 
-class RefinedClassifier(_Classifier):
+class AutoClassifier(_Classifier):
+    """Logistic regression, boosted trees and dictionaries, as far as each suits the data."""
+
+    _METHOD = "auto"
+
+
+class LogisticClassifier(_Classifier):
+    """Logistic regression on a curve for each column, or with effects="linear" on a line."""
+
+    _METHOD = "logistic"
+
+    def __init__(
+        self,
+        *,
+        effects: str = "curved",
+        features: str = "auto",
+        class_weight: str | dict[Any, float] | None = None,
+        validation_share: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            features=features,
+            class_weight=class_weight,
+            validation_share=validation_share,
+            random_state=random_state,
+        )
+        self.effects = effects
+
+
+class TreesClassifier(_Classifier):
+    """Boosted trees that start from logistic regression. max_iter is the most trees."""
+
+    _METHOD = "trees"
+
+    def __init__(
+        self,
+        *,
+        max_iter: int | None = None,
+        features: str = "auto",
+        class_weight: str | dict[Any, float] | None = None,
+        validation_share: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            features=features,
+            class_weight=class_weight,
+            validation_share=validation_share,
+            random_state=random_state,
+        )
+        self.max_iter = max_iter
+
+
+class _DictionaryClassifier(_Classifier):
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        n_nonzero_coefs: int | None = None,
+        max_iter: int | None = None,
+        warmup: int | None = None,
+        features: str = "auto",
+        scaling: str = "auto",
+        class_weight: str | dict[Any, float] | None = None,
+        validation_share: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.n_nonzero_coefs = n_nonzero_coefs
+        self.max_iter = max_iter
+        self.warmup = warmup
+        self.features = features
+        self.scaling = scaling
+        self.class_weight = class_weight
+        self.validation_share = validation_share
+        self.random_state = random_state
+
+
+class RefinedClassifier(_DictionaryClassifier):
     """A dictionary for each class, trained against each other. The most accurate of the three."""
 
     _METHOD = "refined"
 
 
-class KSVDClassifier(_Classifier):
+class KSVDClassifier(_DictionaryClassifier):
     """A dictionary for each class; the least residual wins."""
 
     _METHOD = "ksvd"
 
 
-class DKSVDClassifier(_Classifier):
+class DKSVDClassifier(_DictionaryClassifier):
     """The paper's D-KSVD: one dictionary, and a linear classifier on its codes."""
 
     _METHOD = "dksvd"

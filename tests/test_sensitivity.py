@@ -179,7 +179,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_one_row_moves_each_release_by_at_most_its_bound(case, monkeypatch):
     make_table, settings = CASES[case]
-    reached = bounded_moves(make_table(), make_job(**SHORT | settings), monkeypatch)
+    reached = bounded_moves(
+        make_table(), make_job(**{"method": "refined"} | SHORT | settings), monkeypatch
+    )
     assert reached[Kind.CLASS_MEANS] > 0.9 and reached[Kind.ATOMS] > 0
 
 

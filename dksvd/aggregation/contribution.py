@@ -34,6 +34,9 @@ class Kind(IntEnum):
     VALIDATION = 11
     EVALUATION = 12
     CONSISTENCY = 13
+    GRADIENTS = 20
+    GRADIENT_HISTOGRAMS = 21
+    IMPORTANCE = 22
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dksvd.base.limits import MAX_CLASSES
 from dksvd.base.records import Record
 from dksvd.data.table import value_key
 
-DEFAULT_METHOD = "refined"
+DEFAULT_METHOD = "auto"
 _MAX_HELD_OUT = 0.7
 
 Name = Annotated[str, BeforeValidator(str)]

@@ -1,6 +1,17 @@
 """What a model has learned about each column, as plain records."""
 
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+from scipy.special import logsumexp
+
 from dksvd.base.records import Record, Tagged
+from dksvd.data.encoding import Encoding
+from dksvd.models.predictor import Ensemble
+
+# Each column costs a prediction for each row, so more than these go in runs of neighbours.
+_MAX_SPANS, _MAX_SIGNAL_SPANS = 256, 16
 
 
 class Effect(Record):
@@ -32,3 +43,41 @@ class Explanation(Tagged):
     effects: tuple[Effect, ...] = ()  # of a table's columns, in the same order
     odds_ratios: tuple[OddsRatio, ...] = ()
     typical: tuple[float, ...] = ()  # an encoded row of medians and commonest categories
+    signal: bool = False  # whether the columns are many of one kind, such as a spectrum's
+
+    def spans(self, encoding: Encoding) -> dict[str, slice]:
+        """The features behind each name in `importance`."""
+        spans = column_spans(encoding)
+        count = min(len(spans), _MAX_SIGNAL_SPANS if self.signal else _MAX_SPANS)
+        ends = ((run[0], run[-1]) for run in np.array_split(np.array([*spans], object), count))
+        return {
+            first if first == last else f"{first} to {last}": slice(
+                spans[first].start, spans[last].stop
+            )
+            for first, last in ends
+        }
+
+
+def column_spans(encoding: Encoding) -> dict[str, slice]:
+    """The features of each column. A text column without categories has none, and is left out."""
+    columns = encoding.columns
+    widths = [1] * len(columns.numbers) + [*map(len, encoding.categories)]
+    spans = zip((*columns.numbers, *columns.texts), accumulate(widths), widths, strict=True)
+    return {name: slice(end - width, end) for name, end, width in spans if width}
+
+
+def logits_without(
+    ensemble: Ensemble, features: np.ndarray, typical: np.ndarray, spans: dict[str, slice]
+) -> Iterator[np.ndarray]:
+    """For each span in turn, the logits that the rows would have if it were typical."""
+    changed = features.astype(float)
+    for span in spans.values():
+        changed[:, span] = typical[span]
+        yield ensemble.logits(changed)
+        changed[:, span] = features[:, span]
+
+
+def log_odds(logits: np.ndarray, place: np.ndarray | int) -> np.ndarray:
+    """Of one class against all others. The class may be one for each row."""
+    own = np.arange(logits.shape[-1]) == np.expand_dims(place, -1)
+    return (logits * own).sum(axis=-1) - logsumexp(np.where(own, -np.inf, logits), axis=-1)

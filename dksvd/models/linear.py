@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import model_validator
 
 from dksvd.base.records import Array, require_shapes
+from dksvd.models.basis import PiecewiseLinear
 from dksvd.models.predictor import Predictor
 
 
@@ -19,6 +20,8 @@ class LinearClassifier(Predictor):
 
     @property
     def summary(self) -> str:
+        if isinstance(self.extractor, PiecewiseLinear):
+            return f"logistic regression on {self.extractor.width - 1:,} terms"
         return "a linear classifier"
 
     def scores(self, rows: np.ndarray) -> np.ndarray:

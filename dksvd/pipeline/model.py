@@ -23,7 +23,7 @@ from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
 from dksvd.models.decisions import decision_rule
 from dksvd.models.drift import MIN_ROWS, Drift, DriftWarning, Ranges
-from dksvd.models.explanation import Explanation
+from dksvd.models.explanation import Explanation, log_odds, logits_without
 from dksvd.models.metrics import Evaluation, exact_figures
 from dksvd.models.predictor import Ensemble, FeatureExtractor
 from dksvd.models.quantiles import Quantiles
@@ -101,6 +101,25 @@ class Model(Stored, FittedClassifier):
         parts = [np.empty((0, len(self.encoding.classes))), *map(self.ensemble.logits, blocks)]
         return np.concatenate(parts)[: len(table)]
 
+    def contributions(self, x: Any, threshold: float | str | None = None) -> dict[str, np.ndarray]:
+        """By column: what its value, in place of a typical one, adds to each row's log-odds.
+
+        The log-odds are those of the row's predicted class.
+        """
+        if not (self.explanation and self.explanation.typical):
+            raise DksvdError(
+                "this model cannot explain rows: it was trained on images, without labels, or by "
+                "release 0.1.0"
+            )
+        spans, typical = self.explanation.spans(self.encoding), np.array(self.explanation.typical)
+        decide, parts = decision_rule(self.encoding.classes, threshold), [np.empty((len(spans), 0))]
+        for features in self.features(self.aligned(x)):
+            logits = self.ensemble.logits(features)
+            best = decide(logits)
+            without = logits_without(self.ensemble, features, typical, spans)
+            parts.append(log_odds(logits, best) - [log_odds(own, best) for own in without])
+        return dict(zip(spans, np.hstack(parts), strict=True))
+
     def features(self, table: Table) -> Iterator[np.ndarray]:
         """The rows of an aligned table as the predictors take them, a block at a time."""
         encoded = EncodedTable(table, self.encoding)
@@ -177,6 +196,8 @@ class Model(Stored, FittedClassifier):
             raise ValueError("the ranges do not match the columns")
         if (extractor or encoding).width != self.ensemble.inputs:
             raise ValueError("the columns do not match the predictors")
+        if self.explanation and len(self.explanation.typical) not in (0, self.ensemble.inputs):
+            raise ValueError("the typical row does not match the columns")
         return self
 
 

@@ -12,11 +12,11 @@ from dksvd.engine.state import Census, State
 from dksvd.engine.trainer import Trainer
 from dksvd.methods import Method
 from dksvd.models.scaler import Moments
-from dksvd.steps import census, columns, consistency, evaluation, images, vocabulary
+from dksvd.steps import census, columns, consistency, evaluation, explaining, images, vocabulary
 
 # Shares of the privacy budget. The method gets what is left.
 _NAMES, _COUNTS, _MOMENTS, _IMAGE_FEATURES = 0.01, 0.005, 0.08, 0.15
-_CONSISTENCY, _EVALUATION = 0.005, 0.01
+_CONSISTENCY, _EXPLANATION, _EVALUATION = 0.005, 0.01, 0.01
 
 
 def first_state(job: Method, agreed: Columns) -> State:
@@ -34,8 +34,10 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
         parts.append((_IMAGE_FEATURES, [images.STAGE]) if patches else (_MOMENTS, [columns.STAGE]))
     if state.get(Moments):
         parts.append((_CONSISTENCY, [consistency.STAGE]))
-        left = 1 - _EVALUATION - sum(share for share, _ in parts)
-        parts += [(left, job.stages(state)), (_EVALUATION, [evaluation.STAGE])]
+        last = [(_EXPLANATION, [explaining.STAGE])] if explaining.wanted(state) else []
+        last.append((_EVALUATION, [evaluation.STAGE]))
+        left = 1 - sum(share for share, _ in parts + last)
+        parts += [(left, job.stages(state)), *last]
     planned = []
     for share, stages in parts:
         weight = sum(stage.budget for stage in stages if stage.repeats)

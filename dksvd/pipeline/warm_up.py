@@ -6,7 +6,8 @@ import numpy as np
 
 from dksvd.aggregation import fixed_point
 from dksvd.engine.draws import uniform
-from dksvd.models import patches
+from dksvd.methods.tabular import histograms
+from dksvd.models import basis, patches
 from dksvd.sparse.dictionary import Dictionary
 
 
@@ -20,4 +21,6 @@ def warm_up() -> None:
     dictionary.residuals(rows, codes, np.argwhere(codes.residual))
     uniform(np.zeros(1, np.uint64), 0)
     patches.warm_up()
+    basis.warm_up()
     fixed_point.warm_up()
+    histograms.warm_up()

@@ -16,6 +16,8 @@ from dksvd.pipeline.model import load_model
 from dksvd_cli import options
 from dksvd_cli.output import show
 
+_REASONS = 3
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL")
@@ -28,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         metavar="[CLASS=]P",
         help="of two classes, predict this one (by default the second) above this probability",
+    )
+    parser.add_argument(
+        "--explain", action="store_true", help="add the columns that moved each row most"
     )
     options.add_reading_options(parser)
 
@@ -46,14 +51,28 @@ def run(args: argparse.Namespace) -> None:
             names = (need_column(table, name, "--id") for name in args.id)
             ids = [table.written.get(name) or column_texts(table, name) for name in names]
             copied = [np.array([*texts.values, ""], object)[texts.codes] for texts in ids]
-            yield [*copied, classes[decide(logits)]], softmax(logits, axis=1)
+            reasons = _reasons(model.contributions(table, args.threshold)) if args.explain else []
+            yield [*copied, classes[decide(logits)], *reasons], softmax(logits, axis=1)
             rows += len(table)
             model.drift(table, drift)
 
-    header = [*args.id, "prediction", *(f"probability_{name}" for name in classes)]
+    ranks = range(1, 1 + _REASONS * args.explain)
+    explaining = [f"{word}_{rank}" for rank in ranks for word in ("reason", "log_odds")]
+    header = [*args.id, "prediction", *explaining, *(f"probability_{name}" for name in classes)]
     write_predictions(args.out, header, blocks())
     lines = [f"Wrote {rows:,} rows to {args.out}.", *drift.lines()]
     show(args.json, {"rows": rows, "out": str(args.out), **drift.counts()}, lines)
+
+
+def _reasons(contributions: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """For each rank, a column's name and its contribution. Both are empty if it has none."""
+    names = np.array([*contributions, *[""] * _REASONS], object)
+    sizes = np.pad([*contributions.values()], [(0, _REASONS), (0, 0)]).round(3)
+    cells = []
+    for places in np.argsort(-np.abs(sizes), axis=0, kind="stable")[:_REASONS]:
+        own = sizes[places, np.arange(len(places))]
+        cells += [np.where(own, names[places], ""), np.where(own, own.astype(str), "")]
+    return cells
 
 
 def _short(tables: Iterator[Table], classes: int) -> Iterator[Table]:

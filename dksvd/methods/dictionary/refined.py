@@ -6,11 +6,11 @@ discriminative.py. The defaults were chosen on validation rows; docs/methods.md 
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from dksvd.engine.rows import batch_limit
+from dksvd.engine.site import Part
 from dksvd.engine.stage import Stage
 from dksvd.engine.state import Census, State
 from dksvd.methods.dictionary import class_dictionaries
@@ -21,7 +21,7 @@ from dksvd.methods.dictionary.ridge import ridge_stage
 from dksvd.methods.dictionary.weighing import dictionary_grid
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.scaler import Moments, make_scaler
-from dksvd.steps.calibration import calibration_stage
+from dksvd.steps.calibration import Grid, calibration_stage
 
 # A class gets twice the root of its rows in atoms, within this range. Every site repeats the work
 # on all atoms at each step, so the top of the range falls for many classes or features.
@@ -85,11 +85,18 @@ class Refined(DictionaryMethod):
             class_dictionaries.start_stage(self, self._shape),
             warm_up.stage(state, WARM_UP_BUDGET),
             refining_stage(self, "refining", replace(whole, steps=whole.steps - last.steps), 1),
-            ridge_stage(self, state, "train"),
-            calibration_stage(partial(dictionary_grid, self)),
+            *self.companions(state, "train"),
+            calibration_stage(self.grid),
             refining_stage(self, "refining on all rows", last, _LAST_BUDGET),
-            replace(ridge_stage(self, state, "learning"), repeats=int(reusing)),
+            *(self.companions(state, "learning") if reusing else ()),
         ]
+
+    def companions(self, state: State, part: Part) -> list[Stage]:
+        """The stages of the predictors that calibration weighs against the dictionaries."""
+        return [ridge_stage(self, state, part)]
+
+    def grid(self, state: State) -> Grid:
+        return dictionary_grid(self, state)
 
     def _shape(self, state: State) -> Shape:
         census, scaler = state[Census], make_scaler(state[Moments], self.scaling)

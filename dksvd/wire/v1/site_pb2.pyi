@@ -23,6 +23,9 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     VALIDATION: _ClassVar[Kind]
     EVALUATION: _ClassVar[Kind]
     CONSISTENCY: _ClassVar[Kind]
+    GRADIENTS: _ClassVar[Kind]
+    GRADIENT_HISTOGRAMS: _ClassVar[Kind]
+    IMPORTANCE: _ClassVar[Kind]
 KIND_UNSPECIFIED: Kind
 NAME_COUNTS: Kind
 NAMES: Kind
@@ -37,6 +40,9 @@ REGRESSION: Kind
 VALIDATION: Kind
 EVALUATION: Kind
 CONSISTENCY: Kind
+GRADIENTS: Kind
+GRADIENT_HISTOGRAMS: Kind
+IMPORTANCE: Kind
 
 class Frame(_message.Message):
     __slots__ = ("run", "attempt", "sequence", "proof", "step", "kind", "size", "chunk")

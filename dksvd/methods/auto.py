@@ -1,0 +1,96 @@
+"""The default method, which picks from the others by the kind of data and on validation rows."""
+
+import math
+from dataclasses import replace
+from enum import Enum
+from functools import partial
+
+from dksvd.aggregation.accounting import noise_multiplier
+from dksvd.engine.site import Part
+from dksvd.engine.stage import Stage
+from dksvd.engine.state import Census, State
+from dksvd.methods.dictionary.options import DictionaryMethod
+from dksvd.methods.dictionary.refined import Refined
+from dksvd.methods.method import Demand, Method, local_stage
+from dksvd.methods.tabular.logistic import logistic_stages
+from dksvd.methods.tabular.trees import holding_out_stage, last_stages, tree_bytes, tree_stages
+from dksvd.methods.tabular.weighing import blend_grid, weighing_stages
+from dksvd.models.quantiles import Quantiles
+from dksvd.models.scaler import Moments
+from dksvd.steps.calibration import Grid, make_ensemble
+
+# Whoever sets one of these has the dictionaries in mind.
+_DICTIONARY_OPTIONS = DictionaryMethod.model_fields.keys() - Method.model_fields.keys() | {
+    "iterations"
+}
+# Dictionaries model how measurements vary together. Categories and gaps leave them little to add.
+_MIN_MEASURED_SHARE = 0.85
+# Under --epsilon, classes with fewer rows than this afford only an atom or two each.
+_MIN_ROWS_PER_NOISE_LENGTH = 20
+
+
+class Choice(Enum):
+    """Each value says why."""
+
+    ASKED = "the job sets the dictionaries' options"
+    DENSE = "the rows are signals, images or embeddings"
+    MEASUREMENTS = "the table is nearly all measurements, so dictionaries were tried too"
+    MIXED = "the table has categories or gaps"
+    NOISY = "it copes best with the noise of --epsilon on these rows"
+
+
+class Auto(Refined):
+    NAME = "auto"
+
+    def stages(self, state: State) -> list[Stage]:
+        choice = self._choice(state)
+        if choice is Choice.NOISY:
+            stages = [*logistic_stages(self, state), *weighing_stages(self, state)]
+        elif choice is Choice.MIXED:
+            weighing = weighing_stages(self, state)
+            stages = [*tree_stages(self, state), *weighing, *last_stages(self, state)]
+        else:
+            stages = super().stages(state)
+        if choice in (Choice.MIXED, Choice.MEASUREMENTS):
+            stages.insert(0, holding_out_stage(self))
+        return [*stages, local_stage("choosing", partial(self._say_what_was_chosen, choice))]
+
+    def companions(self, state: State, part: Part) -> list[Stage]:
+        if self._choice(state) is not Choice.MEASUREMENTS:
+            return super().companions(state, part)
+        if part == "learning":
+            return last_stages(self, state)
+        return logistic_stages(self, state) if self.epsilon else tree_stages(self, state)
+
+    def grid(self, state: State) -> Grid:
+        blended = self._choice(state) is Choice.MEASUREMENTS
+        return blend_grid(self, state) if blended else super().grid(state)
+
+    def demand(self, features: int, classes: int, state: State | None = None) -> Demand:
+        usual = super().demand(features, classes, state)
+        if state and state.get(Moments) and self._choice(state) in (Choice.MIXED, Choice.NOISY):
+            usual = Method.demand(self, features, classes)
+        return replace(usual, memory_bytes=usual.memory_bytes + tree_bytes(classes, state))
+
+    def _choice(self, state: State) -> Choice:
+        """It rests on set-up alone, so it holds for the whole run."""
+        fields = type(self).model_fields
+        if any(getattr(self, name) != fields[name].default for name in _DICTIONARY_OPTIONS):
+            return Choice.ASKED
+        census, quantiles = state[Census], state.get(Quantiles)
+        if self.epsilon:
+            per_class = census.learning[census.learned].mean()
+            noise = noise_multiplier(self.epsilon, self.delta) * math.sqrt(len(state[Moments].mean))
+            if per_class < _MIN_ROWS_PER_NOISE_LENGTH * noise:
+                return Choice.NOISY
+        if quantiles is None:
+            return Choice.DENSE
+        columns = len(quantiles.present) + sum(map(bool, state.encoding.categories))
+        measured = quantiles.present.sum() >= _MIN_MEASURED_SHARE * columns
+        if self.epsilon:
+            return Choice.MEASUREMENTS if measured and census.learned.sum() > 2 else Choice.NOISY
+        return Choice.MEASUREMENTS if measured else Choice.MIXED
+
+    def _say_what_was_chosen(self, choice: Choice, state: State) -> State:
+        parts = " with ".join(member.summary for member in make_ensemble(self, state).members)
+        return state.noting(f"The model is {parts}: {choice.value}.")

@@ -1,0 +1,1 @@
+"""Logistic regression and boosted trees, which suit tables of measurements and categories."""

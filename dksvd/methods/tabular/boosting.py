@@ -1,0 +1,192 @@
+"""Gradient boosting from noisy histograms, with one sum for each tree.
+
+A tree needs a sum for each level, and one for its leaves. So several trees grow at once, each a
+level behind the one before, and every sum serves them all. A tree's upper splits are then chosen
+a few trees early, but its leaves are always fitted to the latest gradients.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Sum, repetition_factor
+from dksvd.base.records import Array, Tagged
+from dksvd.engine.rows import Rows
+from dksvd.engine.site import Part, Site
+from dksvd.engine.stage import Summing, shared_random, spending
+from dksvd.engine.state import Census, State
+from dksvd.methods.tabular.histograms import best_splits, find_leaves, sum_by_bin
+from dksvd.methods.tabular.outputs import MAX_CURVATURE, Outputs
+from dksvd.models.linear import LinearClassifier
+from dksvd.models.trees import BoostedTrees, add_trees
+
+MAX_BATCH_ROWS = 2**18  # in one step, in the whole federation
+_MIN_NOISE = 0.5  # rows, in each bin
+# Each level searches half the columns, within this range. That shortens the sums, and keeps the
+# trees that grow together from all making the same splits.
+_SEARCHED_COLUMNS = 6, 48
+_SEARCHED_CELLS, _MEMORY = 20, 1.0  # for a number column
+_SEARCHED_OUTPUTS = 3  # classes take turns to choose a tree's splits; its leaves serve them all
+_MAX_LEAF = 2.0  # in logits, before the learning rate
+
+
+class Growing(Tagged):
+    """The unfinished trees, as in BoostedTrees. The one at place n has n levels."""
+
+    columns: Array
+    right: Array
+    gains: Array  # (columns, bins): of all splits so far at the lower edge of each bin
+
+
+@dataclass(frozen=True)
+class Schedule:
+    trees: int  # in each step
+    all_trees: int  # at most, in the run
+    learning_rate: float
+    penalty: float  # L2, on each leaf
+
+
+@dataclass(frozen=True)
+class _Search:
+    """What one level of one tree may split on."""
+
+    columns: np.ndarray
+    cells: np.ndarray  # (columns, bins): neighbouring bins share a cell of the histogram
+    starts: np.ndarray  # each column's first cell, and then the number of cells
+
+
+def scores_of(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
+    """The logistic model's and the trees' together. A step may leave them for the next."""
+    linear, trees = state.get(LinearClassifier), state[BoostedTrees]
+    kept = site.keep(f"{part} scores", rows, dict)
+    if kept.get("linear") is linear and kept.get("trees") is trees:
+        return kept["scores"].copy()
+    scores = np.zeros((len(rows), trees.classes)) + trees.intercept
+    if linear:
+        parts = [linear.scores(block.extracted(linear.extractor)) for block in rows.blocks()]
+        scores += np.vstack([scores[:0], *parts])
+    # Tree by tree, as a step adds them, so that a restarted site gets the same bits.
+    add_trees(rows.extracted(trees.extractor), trees.columns, trees.right, trees.leaves, scores)
+    return scores[:, Outputs(state[Census]).classes]
+
+
+def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[State]:
+    trees, census, outputs = state[BoostedTrees], state[Census], Outputs(state[Census])
+    rate = min(1.0, MAX_BATCH_ROWS / census.counts.sum())
+    rows = site.rows(state, part).sample(rate, state.step)
+    grower, scores = _Grower(schedule, site, state, rows, rate), scores_of(site, state, part, rows)
+    grown = []
+    for number in range(len(trees.columns), len(trees.columns) + schedule.trees):
+        derivatives = outputs.derivatives(scores, rows.labels)
+        columns, right, leaves, reached = yield from spending(
+            1 / schedule.trees, grower.grow(number, *derivatives)
+        )
+        scores += leaves[reached]
+        grown.append((columns, right, outputs.for_all_classes(leaves).astype(np.float32)))
+    names = "columns", "right", "leaves"
+    parts = zip(names, zip(*grown, strict=True), strict=True)
+    trees = trees.replace(**{name: np.vstack([getattr(trees, name), new]) for name, new in parts})
+    kept = site.keep(f"{part} scores", rows, dict)
+    kept.update(linear=state.get(LinearClassifier), trees=trees, scores=scores)
+    return state.having(
+        trees, Growing(columns=grower.columns, right=grower.right, gains=grower.gains)
+    )
+
+
+class _Grower:
+    def __init__(self, schedule: Schedule, site: Site, state: State, rows: Rows, rate: float):
+        extractor, growing = state[BoostedTrees].extractor, state[Growing]
+        self.schedule, self.safeguards = schedule, site.job.safeguards
+        self.bins, self.sizes = rows.extracted(extractor), extractor.sizes
+        self.ordered = np.array([not column.categories for column in extractor.columns])
+        self.columns, self.right = growing.columns.copy(), growing.right.copy()
+        self.gains = growing.gains.copy()
+        self.depth, self.random = len(self.columns) - 1, shared_random(site.job, state)
+        self.searched = min(len(self.sizes), int(np.clip(len(self.sizes) / 2, *_SEARCHED_COLUMNS)))
+        self.max_rows = 2 * rate * state[Census].counts.sum() + 1000
+        self.min_noise = _MIN_NOISE * repetition_factor(rate * schedule.all_trees)
+
+    def grow(
+        self, number: int, gradients: np.ndarray, hessians: np.ndarray
+    ) -> Summing[tuple[np.ndarray, ...]]:
+        """One more level for each tree. Returns the finished one, and the leaf of each row."""
+        outputs, rows = gradients.shape[1], np.ones((len(gradients), 1))
+        values = np.hstack([gradients, hessians / MAX_CURVATURE])
+        searches = dict(enumerate(self._search() for _ in range(self.depth)))
+        levels = [self._histograms(at, own, number - at, values) for at, own in searches.items()]
+        reached = find_leaves(self.bins, self.columns[-1], self.right[-1])
+        by_leaf = [np.bincount(reached, own, 2**self.depth) for own in (*values.T, *rows.T)]
+        # Under --epsilon the leaves are scaled up, so that they get half of the budget.
+        cells = self.depth * self.searched
+        gain = math.sqrt(cells) if self.safeguards.epsilon else 1.0
+        parts = [*levels, gain * np.array(by_leaf, float)]
+        square = _max_square(outputs)
+        total = yield Contribution(
+            Kind.GRADIENT_HISTOGRAMS,
+            np.concatenate([own.ravel() for own in parts]),
+            math.sqrt(cells * square + gain**2 * (square + 1)),
+            self.min_noise,
+            max_rows=self.max_rows,
+        )
+        ends = np.cumsum([own.size for own in parts])[:-1]
+        *summed, of_leaves = np.split(total.values.astype(float), ends)
+        for level, search in searches.items():
+            self._split(level, search, Sum(summed[level].reshape(levels[level].shape), total.noise))
+        leaves = self._leaves(Sum(of_leaves.reshape(parts[-1].shape) / gain, total.noise / gain))
+        finished = self.columns[-1], self.right[-1]
+        self.columns, self.right = (
+            np.vstack([0 * own[:1], own[:-1]]) for own in (self.columns, self.right)
+        )
+        return *finished, leaves, reached
+
+    def _search(self) -> _Search:
+        """Some columns, and a few of each one's edges. Fewer cells gather less noise."""
+        columns = np.sort(self.random.permutation(len(self.sizes))[: self.searched])
+        gains, bins = self.gains[columns], np.arange(self.gains.shape[1])
+        # Edges that have served before are likelier. The least keys are a weighted sample.
+        usual = gains.sum(axis=1, keepdims=True) / self.sizes[columns, None] + 1e-9
+        keys = self.random.exponential(size=gains.shape) / (1 + _MEMORY * gains / usual)
+        keys[bins >= self.sizes[columns, None]], keys[:, :2] = np.inf, -1
+        limit = np.sort(keys, axis=1)[:, :_SEARCHED_CELLS][:, -1:]
+        opens_cell = ((keys <= limit) | ~self.ordered[columns, None]) & (keys < np.inf)
+        cells = np.cumsum(opens_cell).reshape(keys.shape) - 1
+        return _Search(columns, cells, np.append(cells[:, 0], cells[-1, -1] + 1))
+
+    def _histograms(self, level: int, search: _Search, tree: int, values: np.ndarray) -> np.ndarray:
+        if (outputs := values.shape[1] // 2) > 1:
+            turn = (tree * (_SEARCHED_OUTPUTS - 1) + np.arange(_SEARCHED_OUTPUTS)) % outputs
+            values = values.take(np.append(turn, outputs + turn), axis=1)
+        sums = np.zeros((2**level, search.starts[-1], values.shape[1]))
+        splits = self.columns[level], self.right[level]
+        sum_by_bin(self.bins, *splits, search.columns, search.cells, values, sums)
+        return sums
+
+    def _split(self, level: int, search: _Search, total: Sum) -> None:
+        total.values[:, :, total.values.shape[2] // 2 :] *= MAX_CURVATURE
+        rules = self.schedule.penalty, total.noise, MIN_SUPPORT + 2 * total.noise
+        ordered = self.ordered[search.columns]
+        best, gains, right = best_splits(total.values, search.starts, ordered, *rules)
+        nodes, sides = slice(2**level - 1, 2 ** (level + 1) - 1), search.cells[best]
+        sides = np.take_along_axis(right, sides, axis=1)
+        self.columns[level, nodes] = search.columns[best]
+        self.right[level, nodes] = np.packbits(sides, axis=1, bitorder="little")
+        np.add.at(self.gains, (search.columns[best], 1 + sides[:, 1:].argmax(axis=1)), gains)
+
+    def _leaves(self, total: Sum) -> np.ndarray:
+        """A Newton step for each leaf and output, and none for a leaf with too few rows."""
+        gradients, hessians = np.split(total.values[:-1], 2)
+        curvature = (
+            MAX_CURVATURE * np.maximum(hessians, 0) + self.schedule.penalty + 2 * total.noise
+        )
+        steps = np.clip(-gradients / curvature, -_MAX_LEAF, _MAX_LEAF)
+        steps *= self.safeguards.supported(Sum(total.values[-1], total.noise))
+        return (self.schedule.learning_rate * steps.T).astype(np.float32)
+
+
+def _max_square(outputs: int) -> float:
+    """Bounds the squared length of a row's gradients and its Hessians over MAX_CURVATURE.
+
+    With several outputs, the first is at most 2, and the second is 16·Σp²(1 − p)² ≤ 16·4/27.
+    """
+    return 2.0 if outputs == 1 else 2 + 64 / 27

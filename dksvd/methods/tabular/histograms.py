@@ -1,0 +1,136 @@
+"""The inner loops of boosting: sums of gradients by node and bin, and the best split of each."""
+
+import numpy as np
+
+from dksvd.models.trees import MISSING_BIN, add_trees, descend
+from dksvd.sparse.compiling import inlined, kernel
+
+
+@kernel
+def sum_by_bin(
+    bins: np.ndarray,
+    columns: np.ndarray,
+    right: np.ndarray,
+    searched: np.ndarray,
+    cells: np.ndarray,
+    values: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add each row's values to sums (nodes of one level, cells, values).
+
+    cells gives the cell of each bin of each searched column.
+    """
+    nodes, _, width = sums.shape
+    for row in range(len(bins)):
+        node = descend(bins, row, columns, right, nodes)
+        if width == 2:  # two classes, for which a fixed width is far faster
+            first, second = values[row, 0], values[row, 1]
+            for place in range(len(searched)):
+                cell = cells[place, bins[row, searched[place]]]
+                sums[node, cell, 0] += first
+                sums[node, cell, 1] += second
+        else:
+            for place in range(len(searched)):
+                cell = cells[place, bins[row, searched[place]]]
+                for value in range(width):
+                    sums[node, cell, value] += values[row, value]
+
+
+@kernel
+def find_leaves(bins: np.ndarray, columns: np.ndarray, right: np.ndarray) -> np.ndarray:
+    leaves = np.empty(len(bins), np.int64)
+    for row in range(len(bins)):
+        leaves[row] = descend(bins, row, columns, right, len(columns) + 1)
+    return leaves
+
+
+@kernel
+def best_splits(
+    sums: np.ndarray,
+    starts: np.ndarray,
+    ordered: np.ndarray,
+    penalty: float,
+    noise: float,
+    min_rows: float,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each node: the place of the best column, its gain, and whether each cell goes right.
+
+    sums is (nodes, cells, gradients and then Hessians), and noise is that of a gradient. A node
+    without a split has no gain, and all its cells go left.
+    """
+    nodes, cells, width = sums.shape
+    best, gains = np.zeros(nodes, np.int64), np.zeros(nodes)
+    right, order = np.zeros((nodes, cells), np.bool_), np.empty(cells, np.int64)
+    left, whole = np.zeros(width), np.zeros(width)
+    for node in range(nodes):
+        for place in range(len(ordered)):
+            own = sums[node, starts[place] : starts[place + 1]]
+            size = len(own)
+            whole[:] = 0
+            for cell in range(size):
+                for value in range(width):
+                    whole[value] += own[cell, value]
+            for missing_last in range(2 if ordered[place] else 1):
+                _arrange(own, ordered[place], missing_last, penalty, order)
+                left[:] = 0
+                for cut in range(1, size):
+                    for value in range(width):
+                        left[value] += own[order[cut - 1], value]
+                    variances = cut * noise**2, (size - cut) * noise**2
+                    gain = _gain(left, whole, variances[0], variances[1], penalty, min_rows)
+                    if gain > gains[node]:
+                        best[node], gains[node] = place, gain
+                        right[node] = False
+                        for cell in order[cut:size]:
+                            right[node, starts[place] + cell] = True
+    return best, gains, right
+
+
+@inlined
+def _arrange(own: np.ndarray, ordered: bool, last: int, penalty: float, order: np.ndarray) -> None:
+    """Numbers keep their order, with the missing bin first or last. Categories go by their mean."""
+    outputs = own.shape[1] // 2
+    for cell in range(len(own)):
+        order[cell] = (MISSING_BIN + cell + last) % len(own)
+    if not ordered:
+        means = np.empty(len(own))
+        for cell in range(len(own)):  # an insertion sort
+            mean, at = own[cell, 0] / (max(own[cell, outputs], 0.0) + penalty), cell
+            while at and means[at - 1] > mean:
+                means[at], order[at] = means[at - 1], order[at - 1]
+                at -= 1
+            means[at], order[at] = mean, cell
+
+
+@inlined
+def _gain(
+    left: np.ndarray,
+    whole: np.ndarray,
+    left_noise: float,
+    right_noise: float,
+    penalty: float,
+    min_rows: float,
+) -> float:
+    """The fall in the loss. The noise's variance joins the penalty, so that it wins few splits."""
+    outputs, gain, left_rows, right_rows = len(left) // 2, 0.0, 0.0, 0.0
+    for output in range(outputs):
+        slope, other_slope = left[output], whole[output] - left[output]
+        curve = max(left[outputs + output], 0.0)
+        other_curve = max(whole[outputs + output] - left[outputs + output], 0.0)
+        gain += slope**2 / (curve + penalty + left_noise)
+        gain += other_slope**2 / (other_curve + penalty + right_noise)
+        gain -= whole[output] ** 2 / (curve + other_curve + penalty + left_noise + right_noise)
+        # A row's gradient is at most one, and its Hessian a quarter.
+        left_rows = max(left_rows, abs(slope), 4 * curve)
+        right_rows = max(right_rows, abs(other_slope), 4 * other_curve)
+    return gain if min(left_rows, right_rows) >= min_rows else 0.0
+
+
+def warm_up() -> None:
+    """Compile the kernels, or load them from the cache."""
+    bins, sums, places = np.zeros((1, 1), np.uint16), np.zeros((1, 1, 2)), np.arange(2)
+    columns, right = np.zeros((1, 1), np.int32), np.zeros((1, 1, 1), np.uint8)
+    sum_by_bin(bins, columns[0], right[0], places[:1], places[None], np.zeros((1, 2)), sums)
+    find_leaves(bins, columns[0], right[0])
+    best_splits(sums, places, np.ones(1, bool), 1.0, 0.0, 1.0)
+    add_trees(bins, columns, right, np.zeros((1, 2, 1), np.float32), np.zeros((1, 1)))

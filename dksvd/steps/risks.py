@@ -1,0 +1,43 @@
+"""Platt scaling of two classes under --epsilon, from one histogram.
+
+The noise leaves a private model's scores too flat or too steep, and off centre. A row is in one
+cell of the histogram, so its sum costs far less of the budget than a grid of losses would.
+"""
+
+import numpy as np
+from scipy.special import expit
+
+from dksvd.aggregation.contribution import Contribution, Kind, Sum
+from dksvd.engine.stage import Summing
+
+_CENTERS = np.arange(-8.0, 8.5, 0.75)  # in logits from the prevalence
+# Normal priors about zero for the intercept and the slope, where every row gets the prevalence.
+_PRIOR_PRECISIONS = np.array([0.25, 1.0])
+_ITERATIONS, _MAX_MOVE = 40, 0.5
+
+
+def fit_risks(
+    scores: np.ndarray, positive: np.ndarray, prevalence: float
+) -> Summing[tuple[float, float]]:
+    """The intercept and slope that turn scores into log-odds, both less the prevalence's."""
+    bins = np.searchsorted((_CENTERS[1:] + _CENTERS[:-1]) / 2, scores)
+    own = np.bincount(2 * bins + positive, minlength=2 * len(_CENTERS)).reshape(-1, 2)
+    total = yield Contribution(Kind.VALIDATION, own.astype(float), sensitivity=1, min_noise=1)
+    return _regress(total, prevalence)
+
+
+def _regress(counts: Sum, prevalence: float) -> tuple[float, float]:
+    """Logistic regression on the bins. Each counts as far as its rows outweigh its noise."""
+    positives, rows = counts.values[:, 1], counts.values.sum(axis=1)
+    sure_rows = np.maximum(rows - 2 * counts.noise, 0)
+    terms, fitted = np.column_stack([np.ones_like(_CENTERS), _CENTERS]), np.zeros(2)
+    for _ in range(_ITERATIONS):
+        risks = expit(prevalence + terms @ fitted)
+        variances = risks * (1 - risks)
+        noise = counts.noise**2 * (1 - 2 * variances)
+        weights = sure_rows * variances / (sure_rows * variances + noise)
+        gradient = terms.T @ (weights * (rows * risks - positives)) + _PRIOR_PRECISIONS * fitted
+        hessian = terms.T * (weights * rows * variances) @ terms + np.diag(_PRIOR_PRECISIONS)
+        move = np.linalg.solve(hessian, gradient)
+        fitted -= move * _MAX_MOVE / max(_MAX_MOVE, np.abs(move).max())
+    return (float(fitted[0]), float(fitted[1])) if fitted[1] > 0 else (0.0, 0.0)
