@@ -109,8 +109,11 @@ class Calls:
                 if not (event := self._next(_RETRY_SECONDS)):
                     continue
                 site, reply = event
-                if isinstance(reply, pb.Report) and reply.HasField("joined"):
-                    joined[site] = reply.joined
+                if isinstance(reply, pb.Report) and not reply.HasField("failure"):
+                    if reply.still_encoding:
+                        self._tell(f"Waiting for {site}: it is still encoding its text or images.")
+                    else:
+                        joined[site] = reply.joined
                     causes.pop(site, None)
                     overdue.discard(site)
                     continue

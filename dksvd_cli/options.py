@@ -2,24 +2,26 @@
 
 import argparse
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
-from pydantic import ValidationError
-
 from dksvd.base.errors import DksvdError
-from dksvd.base.records import explain
 from dksvd.base.settings_files import read_toml
 from dksvd.data.table import DAY_FIRST, MONTH_FIRST, SiteTables, is_number
+from dksvd.engine.progress import Progress
 from dksvd.files.locations import Location
-from dksvd.files.reading import Reading
+from dksvd.files.reading import Reading, make_reading
 from dksvd.methods import METHODS, job_fields
+from dksvd_cli.output import progress_bar
 
 if TYPE_CHECKING:
     from dksvd.pipeline.model import Model
 
-DATA = "a file, a folder of Parquet files, or a database URL"
+DATA = "a file, a folder of images or of Parquet files, or a database URL"
+_READING = {name: field for name, field in Reading.model_fields.items() if not field.exclude}
 _JOINED = {
     "ignore",
     "keep",
@@ -69,16 +71,21 @@ def job_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    _add_fields(
-        parser, "reading files (worked out from the file if not given)", Reading.model_fields
-    )
+    _add_fields(parser, "reading files (worked out from the file if not given)", _READING)
+
+
+@contextmanager
+def _encoding_bar() -> Iterator[Callable[[int, int], None]]:
+    """It appears only once there is something to encode."""
+    with ExitStack() as stack:
+        bar = cache(lambda: stack.enter_context(progress_bar()))
+        yield lambda done, total: bar()(
+            Progress(stage="encoding", step=done, steps=total, exchanges=0)
+        )
 
 
 def reading_of(args: argparse.Namespace, **changes: Any) -> Reading:
-    try:
-        return Reading(**_given(args, Reading.model_fields) | changes)
-    except ValidationError as error:
-        raise DksvdError(explain(error)) from None
+    return make_reading(**{"progress": _encoding_bar} | _given(args, _READING) | changes)
 
 
 def read_site(path: Location, test: Location | None, reading: Reading) -> SiteTables:
@@ -104,7 +111,7 @@ def require_writable(out: Path, inputs: Iterable[Location] = ()) -> None:
 
 
 def reading_for(model: "Model", args: argparse.Namespace) -> Reading:
-    """The reader must know a model's missing-value words and order of dates.
+    """The reader must know a model's missing-value words, order of dates and encoder.
 
     The model itself sees to the missing-value numbers.
     """
@@ -117,4 +124,5 @@ def reading_for(model: "Model", args: argparse.Namespace) -> Reading:
     ]
     orders = {DAY_FIRST, MONTH_FIRST}.intersection(model.encoding.columns.units.values())
     dates = getattr(args, "dates", orders.pop() if len(orders) == 1 else None)
-    return reading_of(args, missing=[*getattr(args, "missing", ()), *words], dates=dates)
+    missing = [*getattr(args, "missing", ()), *words]
+    return reading_of(args, missing=missing, dates=dates, expected=model.encoding)

@@ -26,6 +26,7 @@ from dksvd.wire.channels import CHUNK_BYTES, neighbour_dialler
 from dksvd.wire.offers import offer_to_wire
 from dksvd.wire.v1 import site_pb2 as pb
 from site_server.consent import Budget
+from site_server.dataset import StillEncoding
 from site_server.host import Admission, Host
 from site_server.links import LinkFailure, Links
 from site_server.logs import log
@@ -75,8 +76,12 @@ class Attempt:
         return status
 
     def serve(self, join: pb.Join, commands: Iterator[pb.Command]) -> Iterator[pb.Report]:
-        admission, nonce = self.host.admit(join), secrets.token_bytes(16)
-        self.run = admission.run
+        try:
+            admission = self.host.admit(join)
+        except StillEncoding:
+            yield pb.Report(still_encoding=True)
+            admission = self.host.admit(join, self.cancelled)
+        self.run, nonce = admission.run, secrets.token_bytes(16)
         self.host.audit.record("admitted", run=self.run)
         self._phase = ""
         yield pb.Report(joined=joined(admission, nonce))

@@ -65,8 +65,11 @@ class Host:
     def policy(self) -> Policy:
         return Policy.load(self.folder.path)
 
-    def admit(self, join: pb.Join) -> Admission:
-        """Raises a Refusal, or says what the site would bring. Nothing is spent yet."""
+    def admit(self, join: pb.Join, cancelled: threading.Event | None = None) -> Admission:
+        """Raises a Refusal, or says what the site would bring. Nothing is spent yet.
+
+        With an event, it waits for any encoding until that is set.
+        """
         proposal = _read_proposal(join)
         self.audit.record("asked", by=COORDINATOR, run=join.run, **proposal.model_dump(mode="json"))
         job, sites = proposal.job, proposal.sites
@@ -76,7 +79,7 @@ class Host:
             raise Refusal(f"its {POLICY} or roster has a fault, which its log names") from error
         self._require_members(roster, sites)
         store = self._store_of(join.run)
-        data = (store and self._run_data) or self.dataset.current()
+        data = (store and self._run_data) or self.dataset.current(cancelled)
         policy.admit(job, len(sites), len(data.table), proposal.model_copy_wanted)
         if job.epsilon:
             noise_multiplier(job.epsilon, job.delta)  # it refuses if the accountant is missing
@@ -87,7 +90,8 @@ class Host:
 
         # Only a job that has come this far learns anything of the columns.
         offer = self._offer(job, policy, data)
-        policy.admit_demand(job, job.demand(len(offer.columns), max(2, len(job.classes))))
+        width = len(offer.columns) + (offer.encoder.width if offer.encoder else 0)
+        policy.admit_demand(job, job.demand(width, max(2, len(job.classes))))
         return Admission(join.run, proposal, policy, roster, data, offer, store)
 
     def _offer(self, job: Method, policy: Policy, data: Snapshot) -> Offer:

@@ -150,7 +150,7 @@ class Policy(Record):
         kept = {find_column(table, name) for name in self.columns}
         if None in kept:
             raise Refusal(f"`columns` in its {POLICY} lists a column that its file does not have")
-        kept.add(table.label)
+        kept |= {table.label, *table.features_of(kept)}
         places = [place for place, name in enumerate(table.number_names) if name in kept]
         return replace(
             table,

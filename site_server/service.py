@@ -116,6 +116,8 @@ class SiteService(SiteServicer):
 
     def _status(self, context: grpc.ServicerContext) -> pb.SiteStatus:
         self._caller(context, "Status", COORDINATOR, self.host.folder.name)
+        if self.host.dataset.watch.encoding:
+            return pb.SiteStatus(phase="encoding")
         try:
             return attempt.status() if (attempt := self._attempt) else pb.SiteStatus()
         except Exception as error:

@@ -1,12 +1,14 @@
 """Finding a table's columns, and the columns that a federation has agreed on."""
 
 from collections.abc import Iterable, Mapping
+from typing import Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dksvd.base.errors import Refusal
 from dksvd.base.records import Record
+from dksvd.data.encoder import Encoder
 from dksvd.data.table import Table, Texts, find_place, is_number, positions, value_key
 
 
@@ -25,11 +27,28 @@ class Columns(Record):
     image_shape: tuple[int, int, int] | None = None
     numbered: int = 0  # how many columns the files had, if they had no names
     units: dict[str, str] = {}  # as in Table.units, or FLAG
+    encoder: Encoder | None = None  # its features are the last of the numbers
+
+    @property
+    def encoded(self) -> range:
+        """The places of the encoder's features among the numbers."""
+        width = self.encoder.width if self.encoder else 0
+        return range(len(self.numbers) - width, len(self.numbers))
+
+    @property
+    def ordinary_numbers(self) -> tuple[str, ...]:
+        return self.numbers[: self.encoded.start]
+
+    @model_validator(mode="after")
+    def _features_come_last(self) -> Self:
+        if self.encoder and self.numbers[-self.encoder.width :] != self.encoder.features:
+            raise ValueError("the columns do not match the encoder")
+        return self
 
 
 def numbered_columns(table: Table) -> int:
     """How many columns there are, if they go by position; an array's labels do not count."""
-    names = [name for name in column_names(table) if name != table.label]
+    names = [name for name in _file_columns(table) if name != table.label]
     return len(names) if tuple(names) == positions(len(names)) else 0
 
 
@@ -37,11 +56,18 @@ def column_names(table: Table) -> tuple[str, ...]:
     return table.order or (*table.number_names, *table.texts)
 
 
+def _file_columns(table: Table) -> tuple[str, ...]:
+    """Without an encoder's features, which no option can name and no position counts."""
+    names = column_names(table)
+    features = table.features_of(names)
+    return names[: len(names) - len(features)]
+
+
 def find_column(table: Table, wanted: str, by_position: bool = True) -> str | None:
     """The table's own spelling of a column given by name or, failing that, by position."""
     if wanted in table.texts:  # A label is among these, and there may be thousands of numbers.
         return wanted
-    place = find_place(names := column_names(table), wanted, by_position)
+    place = find_place(names := _file_columns(table), wanted, by_position)
     return None if place is None else names[place]
 
 

@@ -54,8 +54,11 @@ class Encoding(Record):
         """Each column's kind, or why it is left out."""
         columns = self.columns
         notes = {
-            n: described(columns.units.get(n, "")).removeprefix("plain ") for n in columns.numbers
+            name: described(columns.units.get(name, "")).removeprefix("plain ")
+            for name in columns.ordinary_numbers
         }
+        if encoder := columns.encoder:
+            notes[encoder.column] = f"read with {encoder}" if encoder.sha256 else str(encoder)
         for place, name in enumerate(columns.texts):
             unnamed = self.categories and not self.categories[place]
             notes[name] = _UNNAMED if unnamed else "categories"

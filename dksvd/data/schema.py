@@ -39,6 +39,7 @@ class Schema:
         self._table, self.thinning = strided(table), thinning_for(len(table))
         self._varieties: dict[str, Variety] = {}
         self.image_shape, self.numbered = table.image_shape, numbered_columns(table)
+        self.encoder = table.encoder if table.features_of(column_names(table)) else None
         self.label_slot = table.label  # the name that an array's labels have, or would have
         self.own_label = table.label if table.label in table.texts else None
 

@@ -12,6 +12,8 @@ from itertools import compress
 
 import numpy as np
 
+from dksvd.data.encoder import Encoder
+
 ARRAY_LABEL = "y"
 """The label column of an .npz file or of arrays. Their features are named "1", "2", …"""
 
@@ -177,9 +179,14 @@ class Table:
     # The stripped cells of each column that the source did not type as numbers, with only the
     # empty ones missing. Here 010 is not 10, and NA is still there.
     written: Mapping[str, Texts] = field(default_factory=dict)
+    encoder: Encoder | None = None  # its features are the last number columns, and last in order
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def features_of(self, columns: Collection[str | None]) -> tuple[str, ...]:
+        """The encoder's features, if it read one of these columns."""
+        return self.encoder.features if self.encoder and self.encoder.column in columns else ()
 
     def take(self, rows: np.ndarray | slice) -> "Table":
         texts, cells = {name: text.take(rows) for name, text in self.texts.items()}, self.written
@@ -187,7 +194,7 @@ class Table:
         return replace(self, numbers=self.numbers[rows], texts=texts, written=written)
 
     def renamed(self, new: dict[str, str]) -> "Table":
-        old = {new.get(name, name): name for name in self.written}
+        old, encoder = {new.get(name, name): name for name in self.written}, self.encoder
         return replace(
             self,
             number_names=tuple(new.get(name, name) for name in self.number_names),
@@ -196,6 +203,7 @@ class Table:
             faults={new.get(name, name): fault for name, fault in self.faults.items()},
             units={new.get(name, name): unit for name, unit in self.units.items()},
             written=Written(old, lambda name: self.written[old[name]]),
+            encoder=encoder and encoder.replace(column=new.get(encoder.column, encoder.column)),
         )
 
 

@@ -11,12 +11,13 @@ from dksvd.base.errors import DksvdError, Refusal
 from dksvd.base.limits import MAX_CLASSES, MAX_FEATURES
 from dksvd.base.records import Record
 from dksvd.data.columns import Columns
+from dksvd.data.encoder import Encoder
 from dksvd.data.schema import FEW_VALUES, Schema, Variety
 from dksvd.data.table import DATE, DATE_UNITS, FLAG, comparable, counterparts, described, name_key
 from dksvd.engine.job import Job
 
-ColumnKind = Literal["number", "text", "varied", "identifier", "record number", "empty"]
-"""varied is text with over twenty values."""
+ColumnKind = Literal["number", "text", "varied", "identifier", "record number", "empty", "encoded"]
+"""varied is text with over twenty values. An encoded column stands for its encoder's features."""
 
 
 class Offer(Record):
@@ -30,11 +31,17 @@ class Offer(Record):
     units: dict[str, str] = {}  # from the schema, for the label and the columns on offer
     missing: dict[str, tuple[str, ...]] = {}  # the owner's codes, by column; "" is any column
     thinning: int = 1  # as in Schema
+    encoder: Encoder | None = None
 
     def require_covers(self, columns: Columns) -> None:
         """A site does not take the coordinator's word that a column is fit to use."""
-        own = counterparts([*columns.numbers, *columns.texts], self.columns)
-        used = {("number",): columns.numbers, ("text", "varied"): columns.texts}
+        if columns.encoder and not (
+            self.encoder and self.encoder.essentials == columns.encoder.essentials
+        ):
+            raise Refusal("the plan names an encoder that this site does not use")
+        numbers = columns.ordinary_numbers
+        own = counterparts([*numbers, *columns.texts], self.columns)
+        used = {("number",): numbers, ("text", "varied"): columns.texts}
 
         def offered(name: str, kinds: tuple[str, ...]) -> bool:
             flag = self.units.get(own.get(name, "")) == FLAG  # It serves as a number too.
@@ -59,6 +66,7 @@ def label_column(schema: Schema, job: Job) -> str | None:
 
 def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> Offer:
     label = label_column(schema, job)
+    encoder = _encoder_on_offer(schema, job, label)
     # Many classes of a few rows each look like record numbers, unless the job lists them.
     listed = len(job.classes) > FEW_VALUES or (job.label_map and not job.protected)
     if label is not None and schema.variety(label) is Variety.UNIQUE and not listed:
@@ -73,6 +81,7 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
         )
     group = None if job.group is None else schema.need(job.group, "--group")
     unused = {label, group, schema.label_slot, *map(schema.find, job.ignore)}
+    unused.update(schema.encoder.features if schema.encoder else ())
     categorical = {schema.need(name, "--categorical") for name in job.categorical}
     with_levels = {schema.need(name, "--levels") for name in job.levels}
     kept = {schema.need(name, "--keep") for name in job.keep}
@@ -81,7 +90,9 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
     for name, kind in schema.kinds.items():
         if name in unused:
             continue
-        if name in with_levels and schema.variety(name) <= Variety.CLASSES:
+        if encoder and name == encoder.column:
+            columns[name] = "encoded"
+        elif name in with_levels and schema.variety(name) <= Variety.CLASSES:
             columns[name] = "text"
         elif kind == "text" or (name in categorical | with_levels and kind != "empty"):
             columns[name] = _text_kind(schema, name)
@@ -98,7 +109,8 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
         label=label,
         columns=columns,
         ignored=tuple(filter(schema.find, job.ignore)),
-        image_shape=schema.image_shape,
+        encoder=encoder,
+        image_shape=schema.image_shape if encoder == schema.encoder else None,
         numbered=schema.numbered,
         thinning=schema.thinning,
         units={
@@ -108,6 +120,18 @@ def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> O
     if test_schema is not None:
         _require_like(offer, test_schema, [label, group if job.protected else None])
     return offer
+
+
+def _encoder_on_offer(schema: Schema, job: Job, label: str | None) -> Encoder | None:
+    """A job may leave the encoded column out, but has no other say in how it is read."""
+    if (encoder := schema.encoder) is None:
+        return None
+    named = filter(None, [label, job.group, *job.categorical, *job.levels])
+    if encoder.column in map(schema.find, named):
+        raise Refusal(
+            f"column {encoder.column!r} is encoded, so it cannot be a label, a group or categories"
+        )
+    return None if encoder.column in map(schema.find, job.ignore) else encoder
 
 
 def _text_kind(schema: Schema, name: str) -> ColumnKind:
@@ -120,7 +144,8 @@ def _text_kind(schema: Schema, name: str) -> ColumnKind:
 
 def _require_like(offer: Offer, test: Schema, roles: list[str | None]) -> None:
     """Without this check, a wrong test file would show only at the last step."""
-    if (offer.numbered, offer.image_shape) != (test.numbered, test.image_shape):
+    shape = None if test.encoder and not offer.encoder else test.image_shape
+    if (offer.numbered, offer.image_shape) != (test.numbered, shape):
         raise Refusal("the test rows do not have the same columns or shape as the training rows")
     needed = [*offer.columns.items(), *((name, "text") for name in roles if name)]
     own = counterparts((name for name, _ in needed), test.kinds)
@@ -136,6 +161,7 @@ def _require_like(offer: Offer, test: Schema, roles: list[str | None]) -> None:
 def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
     """Merge the sites' offers, keeping the first site's order and spelling."""
     (first_site, first), *others = offers.items()
+    encoder = _agreed_encoder(offers)
     for site, offer in others:
         if offer.image_shape != first.image_shape:
             raise DksvdError(
@@ -176,13 +202,20 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
     ):
         agreed[first.label] = FLAG
 
-    if not 1 <= (count := len(chosen["number"]) + len(chosen["text"])) <= MAX_FEATURES:
+    if encoder and not encoder.sha256 and (beside := [*chosen["number"], *chosen["text"]]):
+        raise DksvdError(
+            f"images can stand beside other columns, such as {beside[0]!r}, only with --encoder: "
+            "give that at every site, or leave the columns out with --ignore"
+        )
+    features = encoder.features if encoder else ()
+    numbers = (*chosen["number"], *features)
+    if not 1 <= (count := len(numbers) + len(chosen["text"])) <= MAX_FEATURES:
         raise DksvdError(f"there are {count:,} usable columns; the limit is 1 to {MAX_FEATURES:,}")
     missing, partly_missing = _merged_missing(offers, [*chosen["number"], first.label or ""])
-    whole_images = first.image_shape and np.prod(first.image_shape) == len(chosen["number"])
+    whole_images = first.image_shape and np.prod(first.image_shape) == len(numbers)
     return Columns(
         label=first.label,
-        numbers=tuple(chosen["number"]),
+        numbers=numbers,
         texts=tuple(chosen["text"]),
         varied=tuple(name for name in chosen["text"] if "varied" in kinds[name].values()),
         identifiers=tuple(chosen["identifier"]),
@@ -194,7 +227,29 @@ def agree(offers: Mapping[str, Offer], job: Job) -> Columns:
         image_shape=first.image_shape if whole_images else None,
         numbered=first.numbered,
         units=agreed,
+        encoder=encoder,
     )
+
+
+def _agreed_encoder(offers: Mapping[str, Offer]) -> Encoder | None:
+    """The sites that differ from the most are named. A name on the hub is kept if any has one."""
+    sites = defaultdict(list)
+    for site, offer in offers.items():
+        sites[offer.encoder and offer.encoder.essentials].append(site)
+    usual, *odd = sorted(sites.values(), key=len, reverse=True)
+
+    def told(group: list[str]) -> str:
+        own = offers[group[0]].encoder
+        reads = f"column {own.column!r} with {own}" if own else "no text or image files"
+        return f"{', '.join(group)} read{'s' * (len(group) == 1)} {reads}"
+
+    if odd:
+        raise DksvdError(
+            f"{' and '.join(map(told, odd))}, but {told(usual)}: "
+            "give every site the same encoder and column"
+        )
+    encoders = (offer.encoder for offer in offers.values() if offer.encoder)
+    return max(encoders, key=lambda encoder: bool(encoder.name), default=None)
 
 
 def _merged_missing(
@@ -228,6 +283,8 @@ def _merged_unit(name: str, at: dict[str, ColumnKind], units: dict[str, str]) ->
 
 def _merged_kind(name: str, at: dict[str, ColumnKind], offers: Mapping[str, Offer]) -> ColumnKind:
     holder = {"text" if kind == "varied" else kind: site for site, kind in at.items()}
+    if "encoded" in holder:
+        return "encoded"
     if "record number" in holder:
         return "record number"
     if "identifier" in holder and "number" not in holder:

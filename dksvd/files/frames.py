@@ -42,8 +42,10 @@ def table_from_frame(frame: Any, y: Any = None) -> Table:
 
     columns = [_arrow(column) for _, column in frame.items()]
     source = Source(NAME, checked_names(frame.columns, NAME), lambda: numbered([columns]))
-    table = Gatherer(source, Reading()).whole()
+    return with_labels(Gatherer(source, Reading()).whole(), y)
 
+
+def with_labels(table: Table, y: Any) -> Table:
     label = ARRAY_LABEL
     while label in map(name_key, table.order):  # A feature may be called y too.
         label += "_"

@@ -114,8 +114,8 @@ def find_layout(head: list[Record], reading: Reading, source: str) -> Layout:
         start = 0
     row, first = head[start]
     header = reading.header
-    if header is None:
-        header = is_header(start)
+    if header is None:  # A row that holds the name of the column to be encoded is no data.
+        header = any(map(reading.names_encoded, first)) or is_header(start)
     if header is None:
         raise DksvdError(
             f"{source}, row {row} could be column names or data. Give --header or --no-header."

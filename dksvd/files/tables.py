@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from dksvd.base.errors import DksvdError
 from dksvd.data.table import Table, find_place
-from dksvd.files import source
+from dksvd.files import image_folders, source
 from dksvd.files.arrays import holds_own_test, read_npz
 from dksvd.files.locations import Location, is_url
 from dksvd.files.reading import Reading
@@ -39,7 +39,10 @@ def read_table(location: Location, reading: Reading = AS_FOUND, part: Part = "tr
     """All rows. `part` matters only to an .npz file with x_train and x_test."""
     if _is_npz(location, reading):
         return read_npz(Path(location), reading, part)
-    return _gatherer(location, reading).whole()
+    if is_images(location):
+        table, reading, root = _listed(Path(location), reading)
+        return with_any_features(table, reading, root)
+    return with_any_features(_gatherer(location, reading).whole(), reading, _root(location))
 
 
 def read_own_test(location: Location, reading: Reading = AS_FOUND) -> Table | None:
@@ -51,11 +54,44 @@ def read_own_test(location: Location, reading: Reading = AS_FOUND) -> Table | No
 
 def stream_table(location: Location, reading: Reading = AS_FOUND) -> Iterator[Table]:
     """The rows in blocks of bounded size, in order. Each block's columns are judged afresh."""
-    if not _is_npz(location, reading):
-        return _gatherer(location, reading).stream()
-    table = read_npz(Path(location), reading, "test")
-    step = max(1, source.BLOCK_CELLS // len(table.number_names))
-    return (table.take(slice(at, at + step)) for at in range(0, len(table), step))
+    if _is_npz(location, reading):
+        table = read_npz(Path(location), reading, "test")
+        step = max(1, source.BLOCK_CELLS // len(table.number_names))
+        return (table.take(slice(at, at + step)) for at in range(0, len(table), step))
+    if is_images(location):  # Features that outgrow the memory are mapped from the disk.
+        return iter([read_table(location, reading)])
+    blocks = _gatherer(location, reading).stream()
+    return (with_any_features(block, reading, _root(location)) for block in blocks)
+
+
+def is_images(location: Location) -> bool:
+    return not is_url(location) and image_folders.holds_images(Path(location))
+
+
+def _listed(path: Path, reading: Reading) -> tuple[Table, Reading, Path]:
+    if reading.query or reading.text:
+        raise DksvdError(f"{path} holds images, and --query and --text work on tables.")
+    table, root = image_folders.list_images(path)
+    if reading.expected is None:
+        image_folders.require_class_folders(table)
+    elif not (trained := reading.model_encoder) or trained.kind != "image":
+        raise DksvdError(f"{path} holds images, but the model was not trained on image files.")
+    return table, reading.model_copy(update={"image": image_folders.IMAGE_COLUMN}), root
+
+
+def _root(location: Location) -> Path:
+    """Where a table's paths to images start."""
+    return Path() if is_url(location) else Path(location).parent
+
+
+def with_any_features(table: Table, reading: Reading, root: Path) -> Table:
+    if reading.text or reading.image or reading.model_encoder:
+        from dksvd.files.features import with_features
+
+        return with_features(table, reading, root)
+    if reading.encoder:
+        raise DksvdError("--encoder needs --text COLUMN, --image COLUMN or a folder of images.")
+    return table
 
 
 def _is_npz(location: Location, reading: Reading) -> bool:
@@ -63,6 +99,8 @@ def _is_npz(location: Location, reading: Reading) -> bool:
         return False
     if reading.query:
         raise DksvdError("--query works on tables and databases, not on an .npz file.")
+    if reading.encoder or reading.text or reading.image:
+        raise DksvdError("An encoder reads tables and image files, not an .npz file.")
     _first_bytes(Path(location))
     return True
 

@@ -25,6 +25,8 @@ _UNCENTERED_RANGE = 0.25, 2
 # is then replaced by its normal scores, between these knots.
 _MAX_STD_PER_IQR = 1.85
 _NORMAL_SCORES = np.linspace(-2.5, 2.5, 21)
+# However many features an encoder has, they weigh as much as so many ordinary columns together.
+_MIN_ENCODED_VARIANCE, _ENCODED_PER_ORDINARY = 16, 1
 
 
 class Warps(Record):
@@ -43,6 +45,8 @@ class Moments(Tagged):
     present: Array  # the share of rows with a value
     scaling: Scaling | None = None  # set by features that are made for one scaling
     warps: Warps | None = None  # for the scaling "standard"
+    # The first and the end of an encoder's features, if they stand beside ordinary columns.
+    encoded: tuple[int, int] | None = None
 
 
 class Scaler(FeatureExtractor):
@@ -119,11 +123,18 @@ class Scaler(FeatureExtractor):
 def make_scaler(moments: Moments, scaling: Scaling | Literal["auto"] = "auto") -> Scaler:
     mean, std = moments.mean, moments.std
     scaling = likely_scaling(moments) if scaling == "auto" else scaling
+    variance = float(len(mean))  # of all scaled features together
     if warps := moments.warps if scaling == "standard" else None:
         warped = np.isin(np.arange(len(mean)), warps.columns)
         mean, std = np.where(warped, 0, mean), np.where(warped, 1, std)
     if scaling == "standard":
         size = np.where(std > 0, std, np.inf)
+        if moments.encoded:
+            start, end = moments.encoded
+            ordinary = len(mean) - (end - start)
+            encoded = max(_MIN_ENCODED_VARIANCE, ordinary * _ENCODED_PER_ORDINARY)
+            size[start:end] *= math.sqrt((end - start) / encoded)
+            variance = ordinary + encoded
     else:
         squares = std**2 + (mean**2 if scaling == "none" else 0)
         size = np.full(len(mean), np.sqrt(squares.mean()) or 1.0)
@@ -133,7 +144,7 @@ def make_scaler(moments: Moments, scaling: Scaling | Literal["auto"] = "auto") -
         center=np.zeros_like(mean) if scaling == "none" else mean,
         gain=1 / size,
         limit=_MAX_STANDARD_SCORE if scaling == "standard" else _MAX_OTHER_SCORE,
-        constant=0.0 if scaling == "none" else float(np.sqrt(len(mean))),
+        constant=0.0 if scaling == "none" else math.sqrt(variance),
         warps=warps,
     )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import PrivateAttr, model_validator
 from scipy.special import softmax
 
 from dksvd.base.errors import DksvdError
@@ -19,6 +19,7 @@ from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
 from dksvd.data.table import Table, code_values, counterparts, is_number, value_key
 from dksvd.engine.state import Census, State
 from dksvd.files.frames import as_table
+from dksvd.files.reading import Reading
 from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
 from dksvd.models.decisions import decision_rule
@@ -65,6 +66,7 @@ class Model(Stored, FittedClassifier):
     curves: dict[str, tuple[float, ...]] = {}
     notes: tuple[str, ...] = ()
     run: RunRecord | None = None  # None for one site
+    _encoder: str | Path | None = PrivateAttr(None)  # the user's choice, which no file can make
 
     @property
     def classes(self) -> np.ndarray:
@@ -82,7 +84,10 @@ class Model(Stored, FittedClassifier):
         return digest(self.ensemble) + (digest(self.extractor) if self.extractor else "")
 
     def predict(self, x: Any, threshold: float | str | None = None) -> np.ndarray:
-        """A class for each row of an array, a stack of images, a data frame or a Table."""
+        """A class for each row of an array, a stack of images, a data frame or a Table.
+
+        A model with an encoder also takes a list of texts, of images, or of paths to images.
+        """
         return self.classes[decision_rule(self.encoding.classes, threshold)(self.logits(x))]
 
     def predict_proba(self, x: Any) -> np.ndarray:
@@ -136,9 +141,9 @@ class Model(Stored, FittedClassifier):
     @cached_property
     def _missing_numbers(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each entry of missing, the features that it is meant for and its numbers."""
-        entries = []
+        entries, ordinary = [], self.encoding.columns.ordinary_numbers
         for column, codes in self.missing.items():
-            meant = np.array([column in ("", name) for name in self.encoding.columns.numbers], bool)
+            meant = np.array([column in ("", name) for name in ordinary], bool)
             meant.resize(self.encoding.width)
             entries.append((meant, np.array(code_values(map(float, filter(is_number, codes))))))
         return entries
@@ -180,6 +185,10 @@ class Model(Stored, FittedClassifier):
         return (so_far or Drift()).add(encoded, self._without_codes, self.ranges)
 
     def aligned(self, x: Any) -> Table:
+        if self.encoding.columns.encoder:
+            from dksvd.files.raw_inputs import as_encoded_table
+
+            x = as_encoded_table(x, None, Reading(encoder=self._encoder, expected=self.encoding))
         table = x if isinstance(x, Table) else as_table(x, None, allow_empty=True)
         return align(table, self.encoding)
 
@@ -210,7 +219,7 @@ def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model
         extractor=extractor,
         ensemble=make_ensemble(job, state),
         missing=state.encoding.columns.missing,
-        ranges=None if extractor else Ranges.of(state[Moments], state.get(Quantiles)),
+        ranges=None if extractor else _ranges(state),
         job=job,
         privacy=privacy,
         census=state[Census],
@@ -222,5 +231,19 @@ def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model
     )
 
 
-def load_model(path: str | Path) -> Model:
-    return Model.load(path)
+def _ranges(state: State) -> Ranges:
+    """An encoder's features have no unit that could be wrong, so any value of theirs is usual."""
+    ranges = Ranges.of(state[Moments], state.get(Quantiles))
+    columns, endless = state.encoding.columns, np.finfo(np.float32).max
+    encoded = np.arange(len(columns.numbers)) >= columns.encoded.start
+    low, high, hidden = (own[: len(encoded)] for own in (ranges.low, ranges.high, ranges.hidden))
+    return Ranges(
+        low=np.where(encoded, -endless, low), high=np.where(encoded, endless, high), hidden=hidden
+    )
+
+
+def load_model(path: str | Path, encoder: str | Path | None = None) -> Model:
+    """encoder is a name to download or a folder, if the model's encoder is not yet here."""
+    model = Model.load(path)
+    model._encoder = encoder
+    return model

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -23,6 +24,7 @@ from dksvd.engine.progress import OnProgress
 from dksvd.engine.site import Site
 from dksvd.engine.trainer import Trainer
 from dksvd.files.frames import as_table
+from dksvd.files.reading import Reading, make_reading, pop_encoder_options
 from dksvd.methods import Method, make_job
 from dksvd.pipeline.model import Model, make_model
 from dksvd.pipeline.run_record import RunRecord
@@ -133,8 +135,13 @@ def fit(
     return LocalFederation({"local": (table, test_table)}, job).run(on_progress).replace(run=None)
 
 
-def local_tables(sites: Sequence[Any] | Mapping[str, Any]) -> dict[str, SiteTables]:
-    """Each site is a data frame or a pair (x, y). A mapping gives the sites their names."""
+def local_tables(
+    sites: Sequence[Any] | Mapping[str, Any], reading: Reading | None = None
+) -> dict[str, SiteTables]:
+    """Each site is a data frame or a pair (x, y). A mapping gives the sites their names.
+
+    A site may also be a folder of images and, with a reading, x may hold texts or images.
+    """
     if hasattr(sites, "columns") or not len(sites):
         raise DksvdError("give a list with a data frame, or a pair (x, y), for each site")
     if not isinstance(sites, Mapping):
@@ -143,7 +150,12 @@ def local_tables(sites: Sequence[Any] | Mapping[str, Any]) -> dict[str, SiteTabl
     for name, own in sites.items():
         paired = isinstance(own, tuple | list) and len(own) == 2
         x, y = own if paired else (own, None)
-        tables[str(name)] = as_table(x, y, str(name)), None
+        if reading or isinstance(x, str | Path):
+            from dksvd.files.raw_inputs import as_encoded_table
+
+            tables[str(name)] = as_encoded_table(x, y, reading or make_reading(), str(name)), None
+        else:
+            tables[str(name)] = as_table(x, y, str(name)), None
     return tables
 
 
@@ -151,4 +163,5 @@ def simulate(
     sites: Sequence[Any] | Mapping[str, Any], on_progress: OnProgress | None = None, **settings: Any
 ) -> Model:
     """Train on a data frame, or on a pair (x, y), for each site. settings are job options."""
-    return LocalFederation(local_tables(sites), make_job(**settings)).run(on_progress)
+    reading, job = pop_encoder_options(settings), make_job(**settings)
+    return LocalFederation(local_tables(sites, reading), job).run(on_progress)

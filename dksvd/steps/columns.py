@@ -1,8 +1,10 @@
 """Describing the columns: a table's by their quantiles, and a signal's by their moments alone."""
 
+import math
+
 import numpy as np
 
-from dksvd.aggregation.contribution import Contribution, Kind
+from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, clip_factors
 from dksvd.data.encoding import Encoding
 from dksvd.engine.rows import batch_limit
 from dksvd.engine.site import Site
@@ -16,10 +18,15 @@ _SIGNAL_BATCH_SHARE = 0.25  # of the batch limit. Under --epsilon, more rows out
 _CATEGORIES_SHARE = 0.2  # of the privacy budget
 _TRIAL_SHARE = 0.7  # for the moments of many columns, which may turn out to be no signal
 _MAX_NAMED = 20
+_ENCODED_SHARE = 0.3  # for an encoder's features, if there are other columns too
+_UNIT_NOISE_ROWS = 2  # the length of the noise in a sum of rows of length one
+_MIN_UNIT_VARIANCE = 0.01  # Noise can make the mean seem as long as the rows.
 
 
 def describe_columns(site: Site, state: State) -> Summing[State]:
     encoding, census = state.encoding, state[Census]
+    if (encoder := encoding.columns.encoder) and encoder.sha256:
+        return (yield from _describe_with_encoder(site, state))
     may_be_signal = encoding.width >= MIN_SIGNAL_COLUMNS and not encoding.columns.texts
     wanted = batch_limit(encoding.width)
     if may_be_signal and not site.job.epsilon:
@@ -29,7 +36,7 @@ def describe_columns(site: Site, state: State) -> Summing[State]:
     expected, share = census.learning.sum() * rate, 1.0
     if may_be_signal:
         found = yield from spending(_TRIAL_SHARE, moments.measure(values, expected))
-        if likely_scaling(found) != "standard":
+        if encoder or likely_scaling(found) != "standard":
             return state.having(found)
         share -= _TRIAL_SHARE
     splits = PRIVATE_SPLITS if site.job.epsilon else SPLITS
@@ -39,9 +46,49 @@ def describe_columns(site: Site, state: State) -> Summing[State]:
 STAGE = Stage("scaling", describe_columns, sums=2 + SPLITS)
 
 
+def _describe_with_encoder(site: Site, state: State) -> Summing[State]:
+    """The state gets no Quantiles, so every method takes the whole row as a signal."""
+    encoding, census = state.encoding, state[Census]
+    start, end = encoding.columns.encoded.start, encoding.columns.encoded.stop
+    rate = min(1.0, batch_limit(encoding.width) / census.counts.sum())
+    values = site.rows(state, "learning").sample(rate, state.step).features()
+    expected, alone = census.learning.sum() * rate, encoding.width == end - start
+    share = 1.0 if alone else _ENCODED_SHARE
+    encoded = yield from spending(share, measure_unit_rows(values[:, start:end], expected))
+    if alone:
+        return state.having(encoded)
+
+    splits = PRIVATE_SPLITS if site.job.epsilon else SPLITS
+    table = yield from spending(1 - share, _describe_table(state, values, expected, splits))
+    ordinary = table[Moments]
+    joined = {
+        name: np.insert(getattr(ordinary, name), start, getattr(encoded, name))
+        for name in ("mean", "std", "present")
+    }
+    return state.replace(notes=table.notes).having(ordinary.replace(**joined, encoded=(start, end)))
+
+
+def measure_unit_rows(values: np.ndarray, rows: float) -> Summing[Moments]:
+    """An encoder's rows have length one. So one sum gives their mean, and their variance too."""
+    width, known = values.shape[1], values[~np.isnan(values).any(axis=1)]
+    noise = _UNIT_NOISE_ROWS / math.sqrt(width)
+    # The count is scaled down by the noise, so that its own noise is one row.
+    own = np.append(clip_factors(np.linalg.norm(known, axis=1), 1) @ known, noise * len(known))
+    total = yield Contribution(Kind.MOMENTS, own.astype(float), math.hypot(1, noise), noise)
+    count = total.values[-1] / noise
+    if count < (MIN_SUPPORT if total.noise else 1):
+        return Moments(mean=np.zeros(width), std=np.zeros(width), present=np.zeros(width))
+    mean = total.values[:-1] / count
+    variance = 1 - mean @ mean + width * (total.noise / count) ** 2
+    std = math.sqrt(np.clip(variance, _MIN_UNIT_VARIANCE, 1) / width)
+    present = min(1.0, count / rows)
+    return Moments(mean=mean, std=np.full(width, std), present=np.full(width, present))
+
+
 def _describe_table(state: State, values: np.ndarray, rows: float, splits: int) -> Summing[State]:
-    encoding = state.encoding
-    numbers, one_hot = np.hsplit(values, [len(encoding.columns.numbers)])
+    """Of all columns but an encoder's features."""
+    encoding, encoded = state.encoding, state.encoding.columns.encoded
+    numbers, _, one_hot = np.hsplit(values, [encoded.start, encoded.stop])
     share = 0.0 if not one_hot.shape[1] else _CATEGORIES_SHARE if numbers.shape[1] else 1.0
     found, present = yield from spending(1 - share, measure_histograms(numbers, rows, splits))
     quantiles = as_quantiles(found, present)

@@ -2,6 +2,7 @@
 
 import json
 
+from dksvd.data.encoder import Encoder
 from dksvd.engine.offers import Offer
 from dksvd.wire.v1 import site_pb2 as pb
 
@@ -17,6 +18,7 @@ def offer_to_wire(offer: Offer) -> pb.Offer:
         units=dict(offer.units),
         missing_json=json.dumps(offer.missing),
         thinning=offer.thinning,
+        encoder=pb.Offer.Encoder(**offer.encoder.model_dump()) if offer.encoder else None,
     )
 
 
@@ -29,5 +31,8 @@ def offer_from_wire(offer: pb.Offer) -> Offer:
         numbered=offer.numbered,
         units=dict(offer.units),
         missing=json.loads(offer.missing_json),
+        encoder=Encoder.model_validate(offer.encoder, from_attributes=True)
+        if offer.HasField("encoder")
+        else None,
         thinning=offer.thinning,
     )

@@ -7,9 +7,10 @@ from scipy.special import softmax
 
 from dksvd.data.columns import column_texts, need_column
 from dksvd.data.table import Table
+from dksvd.files.image_folders import IMAGE_COLUMN
 from dksvd.files.predictions import write_predictions
 from dksvd.files.source import BLOCK_CELLS
-from dksvd.files.tables import stream_table
+from dksvd.files.tables import is_images, stream_table
 from dksvd.models.decisions import decision_rule
 from dksvd.models.drift import Drift
 from dksvd.pipeline.model import load_model
@@ -43,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     classes, reading = np.array(model.encoding.classes), options.reading_for(model, args)
     decide = decision_rule(model.encoding.classes, args.threshold)
     drift = Drift()
+    if not args.id and is_images(args.file):  # or nothing would say which line is which image
+        args.id = [IMAGE_COLUMN]
 
     def blocks() -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         nonlocal rows

@@ -65,18 +65,20 @@ class Frame(_message.Message):
     def __init__(self, run: _Optional[str] = ..., attempt: _Optional[bytes] = ..., sequence: _Optional[int] = ..., proof: _Optional[bytes] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., size: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("joined", "advanced", "finished", "model_chunk", "failure")
+    __slots__ = ("joined", "advanced", "finished", "model_chunk", "failure", "still_encoding")
     JOINED_FIELD_NUMBER: _ClassVar[int]
     ADVANCED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     MODEL_CHUNK_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    STILL_ENCODING_FIELD_NUMBER: _ClassVar[int]
     joined: Joined
     advanced: Advanced
     finished: Finished
     model_chunk: bytes
     failure: Failure
-    def __init__(self, joined: _Optional[_Union[Joined, _Mapping]] = ..., advanced: _Optional[_Union[Advanced, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., model_chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    still_encoding: bool
+    def __init__(self, joined: _Optional[_Union[Joined, _Mapping]] = ..., advanced: _Optional[_Union[Advanced, _Mapping]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ..., model_chunk: _Optional[bytes] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., still_encoding: _Optional[bool] = ...) -> None: ...
 
 class Joined(_message.Message):
     __slots__ = ("offer", "nonce", "roster_digest", "states", "checkpoints", "skip_to")
@@ -95,7 +97,7 @@ class Joined(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., nonce: _Optional[bytes] = ..., roster_digest: _Optional[bytes] = ..., states: _Optional[_Iterable[int]] = ..., checkpoints: _Optional[_Iterable[int]] = ..., skip_to: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("label", "columns", "ignored", "image_shape", "numbered", "units", "missing_json", "thinning")
+    __slots__ = ("label", "columns", "ignored", "image_shape", "numbered", "units", "missing_json", "thinning", "encoder")
     class Column(_message.Message):
         __slots__ = ("name", "kind")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +105,21 @@ class Offer(_message.Message):
         name: str
         kind: str
         def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ...) -> None: ...
+    class Encoder(_message.Message):
+        __slots__ = ("kind", "column", "width", "sha256", "name", "revision")
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        COLUMN_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        SHA256_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        REVISION_FIELD_NUMBER: _ClassVar[int]
+        kind: str
+        column: str
+        width: int
+        sha256: str
+        name: str
+        revision: str
+        def __init__(self, kind: _Optional[str] = ..., column: _Optional[str] = ..., width: _Optional[int] = ..., sha256: _Optional[str] = ..., name: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
     class UnitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +135,7 @@ class Offer(_message.Message):
     UNITS_FIELD_NUMBER: _ClassVar[int]
     MISSING_JSON_FIELD_NUMBER: _ClassVar[int]
     THINNING_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     label: str
     columns: _containers.RepeatedCompositeFieldContainer[Offer.Column]
     ignored: _containers.RepeatedScalarFieldContainer[str]
@@ -126,7 +144,8 @@ class Offer(_message.Message):
     units: _containers.ScalarMap[str, str]
     missing_json: str
     thinning: int
-    def __init__(self, label: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Offer.Column, _Mapping]]] = ..., ignored: _Optional[_Iterable[str]] = ..., image_shape: _Optional[_Iterable[int]] = ..., numbered: _Optional[int] = ..., units: _Optional[_Mapping[str, str]] = ..., missing_json: _Optional[str] = ..., thinning: _Optional[int] = ...) -> None: ...
+    encoder: Offer.Encoder
+    def __init__(self, label: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Offer.Column, _Mapping]]] = ..., ignored: _Optional[_Iterable[str]] = ..., image_shape: _Optional[_Iterable[int]] = ..., numbered: _Optional[int] = ..., units: _Optional[_Mapping[str, str]] = ..., missing_json: _Optional[str] = ..., thinning: _Optional[int] = ..., encoder: _Optional[_Union[Offer.Encoder, _Mapping]] = ...) -> None: ...
 
 class Advanced(_message.Message):
     __slots__ = ("stage", "step", "steps", "exchanges", "rounds", "phase_seconds", "phase_bytes", "unreachable")
