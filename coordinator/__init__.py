@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING
 from dksvd.base.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from coordinator.studies import describe, evaluate
     from coordinator.training import train
     from dksvd.simulation.federation import simulate
 
-__all__ = ["simulate", "train"]
+__all__ = ["describe", "evaluate", "simulate", "train"]
 __getattr__ = lazy_exports(
-    __name__, {"simulate": "dksvd.simulation.federation", "train": "coordinator.training"}
+    __name__,
+    dict.fromkeys(["describe", "evaluate"], "coordinator.studies")
+    | {"simulate": "dksvd.simulation.federation", "train": "coordinator.training"},
 )

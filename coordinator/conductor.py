@@ -18,6 +18,7 @@ from dksvd.base.errors import DksvdError
 from dksvd.base.version import RELEASE
 from dksvd.engine.offers import agree
 from dksvd.engine.progress import OnProgress, Progress
+from dksvd.models.cohort import Cohort
 from dksvd.models.metrics import Evaluation
 from dksvd.pipeline.model import Model
 from dksvd.pipeline.run_record import RunRecord
@@ -38,9 +39,11 @@ class Outcome:
     run: RunRecord
     evaluation: Evaluation | None
     notes: tuple[str, ...]
+    details: tuple[str, ...] = ()  # those of the notes that are in the method's terms
+    cohort: Cohort | None = None
 
 
-def join_command(journal: Journal, token: bytes = b"") -> pb.Join:
+def join_command(journal: Journal, token: bytes = b"", model: bytes = b"") -> pb.Join:
     return pb.Join(
         protocol=PROTOCOL,
         release=RELEASE,
@@ -49,6 +52,7 @@ def join_command(journal: Journal, token: bytes = b"") -> pb.Join:
         job_json=journal.job.model_dump_json(),
         sites=journal.sites,
         model_copy=journal.wants_model,
+        model=model,
     )
 
 
@@ -60,9 +64,11 @@ class Conductor:
         patience: float,
         on_progress: OnProgress,
         tell: Callable[[str], None],
+        model: bytes = b"",
     ) -> None:
+        """model is the file of one to evaluate, if that is the job."""
         self.folder, self.journal, self.patience = folder, journal, patience
-        self._on_progress, self._tell = on_progress, tell
+        self._on_progress, self._tell, self._model = on_progress, tell, model
         self._graph = build_graph(journal.record.sites, journal.job)
         make_plan(self._graph, journal.job)  # its faults should show before any site is called
         self._calls, self._token = Calls(folder, tell), secrets.token_bytes(16)
@@ -94,7 +100,8 @@ class Conductor:
     def _join(self) -> dict[str, pb.Joined]:
         while True:
             try:
-                return self._calls.join(join_command(self.journal, self._token), self.patience)
+                join = join_command(self.journal, self._token, self._model)
+                return self._calls.join(join, self.patience)
             except Absence as absence:
                 journal = self.journal
                 if not (journal.job.allow_dropouts and {*journal.sites} - absence.sites):
@@ -198,7 +205,9 @@ class Conductor:
         evaluation = None
         if finished.evaluation_json:
             evaluation = Evaluation.model_validate_json(finished.evaluation_json)
-        return Outcome(model, journal.record, evaluation, tuple(finished.notes))
+        cohort = Cohort.model_validate_json(finished.cohort_json) if finished.cohort_json else None
+        notes, details = tuple(finished.notes), tuple(finished.details)
+        return Outcome(model, journal.record, evaluation, notes, details, cohort)
 
 
 def _progress(report: pb.Advanced) -> Progress:

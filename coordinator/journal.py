@@ -15,11 +15,13 @@ from dksvd.base.records import Record, explain
 from dksvd.base.storage import write_atomically
 from dksvd.base.version import RELEASE
 from dksvd.data.columns import Columns
-from dksvd.methods import AnyMethod, Method
+from dksvd.methods import Method
 from dksvd.pipeline.run_record import RunRecord
+from dksvd.pipeline.studies import AnyJob
 from dksvd.wire.v1 import site_pb2 as pb
 
 _FILE = "run.json"
+MAX_FRUITLESS_STEPS = 2  # a run that ends so early failed on its job or its data
 
 
 class _Origin(BaseModel):
@@ -43,7 +45,7 @@ class Journal(Record):
     version: Literal[2] = 2
     release: str = RELEASE
     run: str
-    job: AnyMethod
+    job: AnyJob
     wants_model: bool
     columns: Columns | None = None  # as agreed for the first Start
     step: int = 0  # the furthest reached
@@ -65,7 +67,23 @@ class Journal(Record):
                 f"{path} is a run of release {release}, and this is {RELEASE}: finish it with "
                 f"cloud-dksvd {release} here and at every site, or start a new run"
             )
-        return _read(path, Journal)
+        journal = _read(path, Journal)
+        if not journal.job.LEARNS:
+            raise DksvdError(f"{folder} has no unfinished training to resume")
+        return journal
+
+    @staticmethod
+    def require_no_training(folder: Path) -> None:
+        """A site keeps only its latest run, so any other job would end an unfinished one."""
+        try:
+            step = Journal.load(folder).step
+        except DksvdError:
+            return
+        if step > MAX_FRUITLESS_STEPS:
+            raise DksvdError(
+                "this job would end an unfinished training: finish that with `dksvd train "
+                f"--resume`, or give it up by deleting {folder / _FILE}"
+            )
 
     @staticmethod
     def set_aside_other_release(folder: Path, tell: Callable[[str], None]) -> None:
@@ -81,9 +99,9 @@ class Journal(Record):
             tell(f"The unfinished run of release {release} is now in {aside}.")
 
     def is_saved(self, folder: Path) -> bool:
-        """Whether --resume would go on with this run."""
+        """Whether the folder's run.json is this run's."""
         try:
-            return Journal.load(folder).run == self.run
+            return _read(folder / _FILE, Journal).run == self.run
         except (OSError, DksvdError):
             return False
 

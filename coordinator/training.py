@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.conductor import Conductor, Outcome
-from coordinator.journal import Journal
+from coordinator.journal import MAX_FRUITLESS_STEPS, Journal
 from dksvd.base.errors import DksvdError
+from dksvd.base.limits import WAIT_SECONDS
 from dksvd.base.storage import DiskFull
 from dksvd.engine.progress import OnProgress
 from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from dksvd.pki.roster import COORDINATOR
 
-WAIT_SECONDS = 60.0
 RESUMABLE = ". The run is kept for --resume"
 
 
@@ -50,7 +50,7 @@ def train(
             if out and outcome.model:
                 outcome.model.save(out)
         except DksvdError as error:
-            if conductor.journal.step > 2:  # earlier, the cause is in the job or the data
+            if conductor.journal.step > MAX_FRUITLESS_STEPS:
                 raise DksvdError(f"{error}{RESUMABLE}") from None
             raise
         except DiskFull as error:

@@ -23,7 +23,12 @@ from site_server.policy import POLICY, Policy
 
 # One person owns all these sites, and the job is theirs.
 _OPEN_POLICY = Policy(
-    least_sites=1, least_rows=1, least_protection="none", allow_dropouts=True, most_iterations=10**6
+    least_sites=1,
+    least_rows=1,
+    least_protection="none",
+    allow_leave_site_out=True,
+    allow_dropouts=True,
+    most_iterations=10**6,
 )
 
 

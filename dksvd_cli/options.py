@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from dksvd.base.errors import DksvdError
+from dksvd.base.limits import WAIT_SECONDS
 from dksvd.base.settings_files import read_toml
 from dksvd.data.table import DAY_FIRST, MONTH_FIRST, SiteTables, is_number
 from dksvd.engine.progress import Progress
@@ -54,6 +55,35 @@ def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, A
 def _given(args: argparse.Namespace, fields: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in vars(args).items() if name in fields}
     return {name: ",".join(value) if name in _JOINED else value for name, value in given.items()}
+
+
+def add_study_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    """For a job that trains nothing: these options, and those of protection and topology."""
+    wanted = {*names, "label", "label_map", "group", "topology"}
+    wanted |= {"protection", "epsilon", "delta", "colluders"}
+    _add_fields(parser, "the job", {n: field for n, field in job_fields().items() if n in wanted})
+    parser.set_defaults(job=None)
+    add_wait_option(parser)
+
+
+def add_wait_option(parser: argparse.ArgumentParser) -> None:
+    words = "for a site that is away (default %(default)g)"
+    parser.add_argument("--wait", type=float, default=WAIT_SECONDS, metavar="SECONDS", help=words)
+
+
+def add_verbose_option(parser: argparse.ArgumentParser) -> None:
+    words = "also print the method's own choices, and the traffic between sites"
+    parser.add_argument("--verbose", action="store_true", help=words)
+
+
+def is_member_folder(location: str, args: argparse.Namespace) -> bool:
+    """As against data. Running sites read their own files, so no option may say how."""
+    if not Path(location, "roster.toml").is_file():
+        return False
+    if given := _given(args, Reading.model_fields):
+        flag = "--" + min(given).replace("_", "-")
+        raise DksvdError(f"{flag} is for reading a file: give it to `dksvd serve` at each site")
+    return True
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:

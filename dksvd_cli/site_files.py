@@ -20,6 +20,7 @@ from dksvd.pki.roster import AUTHORITY, COORDINATOR
 from dksvd_cli.options import add_job_options, add_reading_options, read_site, reading_of
 
 DEFAULT_SITES = 3
+OWN_CODES = "--missing FILE:COLUMN=CODE declares a code for one of the files alone."
 
 
 def add_site_file_options(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_site_file_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--partition", choices=PARTITIONS, help="how to divide it (default iid)")
     add_job_options(parser)
     add_reading_options(parser)
-    parser.epilog = "--missing FILE:COLUMN=CODE declares a code for one of the files alone."
+    parser.epilog = OWN_CODES
 
 
 def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
@@ -38,15 +39,20 @@ def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
         raise DksvdError("--sites and --partition divide one file; several files are one site each")
     if not 1 <= (count := DEFAULT_SITES if args.sites is None else args.sites) <= MAX_SITES:
         raise DksvdError(f"--sites must be 1 to {MAX_SITES:,}")
+    if len(sites := read_sites(args, job)) > 1:
+        return sites
+    return divide(*sites.popitem()[1], job, count, args.partition or "iid")
+
+
+def read_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
+    """One for each file."""
     sites = {}
     for name, path in zip(_site_names(args.files), args.files, strict=True):
         own = [code for files, code in _codes(args) if not files or path in files]
         reading = reading_of(args, missing=own)
         table, test = read_site(path, None, reading)
         sites[name] = _for_job(table, job), test
-    if len(sites) > 1:
-        return sites
-    return divide(*sites.popitem()[1], job, count, args.partition or "iid")
+    return sites
 
 
 def _for_job(table: Table, job: Job) -> Table:

@@ -1,7 +1,8 @@
 """How results are put, in words and in JSON."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from dksvd.models.metrics import Evaluation
 from dksvd.pipeline.run_record import RunRecord
@@ -12,21 +13,28 @@ from dksvd.report.figures import (
     figure_text,
     part_rows,
     recall_text,
+    scored_rows,
     threshold_rows,
 )
+from dksvd.report.text import counted
 from dksvd_cli.output import show, table_lines
 
+if TYPE_CHECKING:
+    from coordinator.conductor import Outcome
+    from dksvd.pipeline.model import Model
+
 _MAX_CLASSES_SHOWN = 12
+_FEW_TEST_ROWS = 200  # an accuracy on fewer is uncertain by over five points
 
 
 def evaluation_lines(figures: Evaluation, in_full: bool = False) -> list[str]:
     """in_full adds the tables of thresholds and of calibration."""
-    classes, about = list(figures.recall), "about " * bool(figures.noise)
+    classes = list(figures.recall)
     named = [name for name in FIGURES if name != "auroc" or len(classes) == 2]
     rows = [[FIGURES[name][0], figure_text(figures, name)] for name in named]
     lines = [
-        f"On {about}{figures.rows:,} test rows: error {figures.error:.2%}. "
-        f"Always naming the commonest class would give {1 - figures.commonest_share:.1%}.",
+        f"On {scored_rows(figures)}: error {figures.error:.2%}.",
+        f"Always naming the commonest class would err on {1 - figures.commonest_share:.1%}.",
         "",
         *table_lines([["figure", "value (95% interval)"], *rows]),
         "",
@@ -76,20 +84,24 @@ def _comparison_lines(comparison: Mapping[str, Mapping[str, float | None]]) -> l
 
 
 def show_training(
-    as_json: bool,
-    out: Path | None,
-    notes: Sequence[str],
-    evaluation: Evaluation | None,
+    args: Namespace,
+    result: "Model | Outcome",
     run: RunRecord | float,
     comparison: Mapping[str, Mapping[str, float | None]] | None = None,
 ) -> None:
     """run is a federation's record, or the seconds that one site took."""
+    out, notes, evaluation = args.out, result.notes, result.evaluation
     fields: dict[str, object] = {
         "model": out and str(out),
         "notes": notes,
         "evaluation": evaluation and evaluation.model_dump(),
     }
-    lines = [*notes, *(evaluation_lines(evaluation) if evaluation else []), ""]
+    lines = [note for note in notes if args.verbose or note not in result.details]
+    lines += [""] * bool(lines)
+    if evaluation:
+        lines += [*evaluation_lines(evaluation), ""]
+        if evaluation.rows < _FEW_TEST_ROWS and not evaluation.cross_validated:
+            lines += ["So few test rows give rough figures. --folds 5 scores every row.", ""]
     if comparison:
         fields["comparison"] = {how: figures["error"] for how, figures in comparison.items()}
         fields["comparison_figures"] = comparison
@@ -97,12 +109,13 @@ def show_training(
     if isinstance(run, RunRecord):
         fields |= run.model_dump(exclude={"edges", "tree"}) | {"bytes_sent": run.bytes_sent}
         lines += [f"{site} dropped out at step {step}." for site, step in run.dropped.items()]
-        lines.append(
-            f"{len(run.sites)} sites trained in {run.train_seconds:.1f} s, with {run.rounds:,} "
-            f"exchanges in sequence and {run.bytes_sent / 1e6:,.1f} MB sent."
+        traffic = (
+            f", with {run.rounds:,} exchanges in sequence and {run.bytes_sent / 1e6:,.1f} MB sent"
         )
+        took = f"{counted(len(run.sites), 'site')} trained in {run.train_seconds:.1f} s"
+        lines.append(f"{took}{traffic * args.verbose}.")
     else:
         fields["train_seconds"] = run
         lines.append(f"Trained in {run:.1f} s.")
     lines.append(f"The model is in {out}." if out else "The model is at each site: model.dksvd.")
-    show(as_json, fields, lines)
+    show(args.json, fields, lines)

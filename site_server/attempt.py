@@ -18,6 +18,8 @@ from dksvd.data.columns import Columns
 from dksvd.engine.job import Job
 from dksvd.engine.site import Site
 from dksvd.engine.trainer import Trainer
+from dksvd.models.cohort import Cohort
+from dksvd.models.metrics import Evaluation
 from dksvd.models.scaler import Moments
 from dksvd.pipeline.model import Model, make_model
 from dksvd.pipeline.run_record import PHASES, RunRecord
@@ -52,6 +54,7 @@ class Attempt:
         self.links: Links | None = None
         self.trainer: Trainer | None = None
         self.model: Model | None = None
+        self.finished = False
         self.run, self._phase, self._next_phase = "", "joining", PHASES[0]
         self._debited = 0.0
         self._costs = pb.Advanced()  # those that have not been reported yet
@@ -133,8 +136,9 @@ class Attempt:
             name, plan, job.safeguards, secret, masks if job.protected else None, record
         )
         tables = admission.tables(store.manifest)
-        site = Site(job, *tables, len(plan.sites), name, self.tell_owner)
-        trainer = make_trainer(job, site, aggregator, store.restore(start.step))
+        shares = admission.policy.share_figures
+        site = Site(job, *tables, len(plan.sites), name, self.tell_owner, plan.sites, shares)
+        trainer = make_trainer(job, site, aggregator, store.restore(start.step), admission.model)
         while trainer.state.step < start.skip_to and not trainer.finished:
             trainer.skip()
         store.remember(trainer.state)
@@ -218,28 +222,39 @@ class Attempt:
 
     def _finish(self, admission: Admission, finish: pb.Finish) -> Iterator[pb.Report]:
         assert self.trainer
-        host, run = self.host, RunRecord.model_validate_json(finish.run_record_json)
-        model = make_model(admission.proposal.job, self.trainer.state, run)
-        self._debit(model.job, 1)  # the model states the whole ε
+        job, state = admission.proposal.job, self.trainer.state
+        self._debit(job, 1)  # the result states the whole ε
+        model = None
+        if job.LEARNS:
+            model = make_model(job, state, RunRecord.model_validate_json(finish.run_record_json))
+        content = self._keep(model, admission, finish.send_model) if model else b""
+        self.host.audit.record("finished", run=self.run, model_bytes_to_coordinator=len(content))
+        for start in range(0, len(content), CHUNK_BYTES):
+            yield pb.Report(model_chunk=content[start : start + CHUNK_BYTES])
+        self.model, self.finished = model, True
+        evaluation, cohort = (
+            found.model_dump_json() if (found := state.get(kind)) else ""
+            for kind in (Evaluation, Cohort)
+        )
+        yield pb.Report(
+            finished=pb.Finished(
+                evaluation_json=evaluation,
+                cohort_json=cohort,
+                notes=state.notes,
+                details=state.details,
+            )
+        )
+
+    def _keep(self, model: Model, admission: Admission, send: bool) -> bytes:
+        """Save the model here, and return the coordinator's copy if it is to have one."""
+        host = self.host
         own = model.with_missing_codes(host.dataset.missing, admission.data.table)
         (host.folder.path / "models").mkdir(exist_ok=True)
         own.save(host.folder.path / "models" / f"{self.run}.dksvd")
         own.save(host.folder.path / "model.dksvd")
-        content = b""
-        if finish.send_model:
-            if not admission.proposal.model_copy_wanted:
-                raise Refusal("the sites did not agree to give the coordinator a copy of the model")
-            content = model.to_bytes()
-        host.audit.record("finished", run=self.run, model_bytes_to_coordinator=len(content))
-        for start in range(0, len(content), CHUNK_BYTES):
-            yield pb.Report(model_chunk=content[start : start + CHUNK_BYTES])
-        self.model = model
-        yield pb.Report(
-            finished=pb.Finished(
-                evaluation_json=model.evaluation.model_dump_json() if model.evaluation else "",
-                notes=model.notes,
-            )
-        )
+        if send and not admission.proposal.model_copy_wanted:
+            raise Refusal("the sites did not agree to give the coordinator a copy of the model")
+        return model.to_bytes() if send else b""
 
     def tell_owner(self, notice: str) -> None:
         path = self.host.folder.path / "run" / "notices.txt"

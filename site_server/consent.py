@@ -12,7 +12,7 @@ from dksvd.base.errors import DksvdError, Refusal
 from dksvd.base.records import Record
 from dksvd.base.storage import read_bytes, write_atomically
 from dksvd.engine.job import Job
-from dksvd.methods import AnyMethod
+from dksvd.pipeline.studies import AnyJob
 from site_server.policy import Policy
 
 _MAX_PENDING = 20
@@ -21,7 +21,7 @@ _MAX_PENDING = 20
 class Proposal(Record):
     """All that an owner agrees to."""
 
-    job: AnyMethod
+    job: AnyJob
     sites: tuple[str, ...]
     model_copy_wanted: bool
 

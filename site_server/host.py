@@ -14,7 +14,10 @@ from dksvd.data.sampling import strided, thinned, thinning_for
 from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables
 from dksvd.engine.offers import Offer, label_column, make_offer
-from dksvd.methods import Method, make_job
+from dksvd.methods import Method
+from dksvd.pipeline.model import Model
+from dksvd.pipeline.studies import make_any_job
+from dksvd.pipeline.validation import model_demand, received_model
 from dksvd.pki.folder import MASK_KEY, Folder, read_key
 from dksvd.pki.roster import COORDINATOR, Roster
 from dksvd.wire.channels import PROTOCOL
@@ -37,6 +40,7 @@ class Admission:
     data: Snapshot
     offer: Offer
     store: RunStore | None  # if the run has started here before
+    model: Model | None  # the one to evaluate, if that is the job
 
     def tables(self, manifest: RunManifest) -> SiteTables:
         """The rows and columns that the run uses."""
@@ -92,7 +96,9 @@ class Host:
         offer = self._offer(job, policy, data)
         width = len(offer.columns) + (offer.encoder.width if offer.encoder else 0)
         policy.admit_demand(job, job.demand(width, max(2, len(job.classes))))
-        return Admission(join.run, proposal, policy, roster, data, offer, store)
+        if model := received_model(job, join.model):
+            policy.admit_demand(job, model_demand(model))
+        return Admission(join.run, proposal, policy, roster, data, offer, store, model)
 
     def _offer(self, job: Method, policy: Policy, data: Snapshot) -> Offer:
         schema, test = Schema(policy.offered(strided(data.table))), data.test_table
@@ -175,7 +181,7 @@ def _read_proposal(join: pb.Join) -> Proposal:
     if not re.fullmatch(r"[0-9A-Za-z-]{1,64}", join.run):
         raise Refusal("the run's name must be letters, digits and hyphens")
     try:
-        job = make_job(**json.loads(join.job_json))
+        job = make_any_job(**json.loads(join.job_json))
     except (ValueError, TypeError) as error:
         raise Refusal(f"it does not understand the job ({error})") from None
     return Proposal(job=job, sites=tuple(join.sites), model_copy_wanted=join.model_copy)

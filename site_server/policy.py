@@ -51,6 +51,12 @@ class Policy(Record):
         20, ge=0, description="After so many jobs without --epsilon on the same data, each waits."
     )
     share_model: bool = Field(True, description="The coordinator may have a copy of the model.")
+    share_figures: bool = Field(
+        False, description="`dksvd evaluate` may give a model's figures on this site's rows alone."
+    )
+    allow_leave_site_out: bool = Field(
+        False, description="--leave-site-out shows those figures, and this site's noisy sums."
+    )
     allow_dropouts: bool = Field(False, description="A run may go on without a site that is away.")
     most_atoms: int = Field(MAX_ATOMS, ge=1, description="The largest dictionary.")
     most_iterations: int = Field(10_000, ge=1, description="Warm-up and iterations together.")
@@ -88,6 +94,8 @@ class Policy(Record):
             f"needs --colluders {self.least_colluders}": job.colluders < self.least_colluders,
             "keeps the model from the coordinator: train without --out": model_copy
             and not self.share_model,
+            "forbids --leave-site-out; to agree, its owner sets allow_leave_site_out = true in "
+            f"{POLICY}": job.leave_site_out and not self.allow_leave_site_out,
             "forbids --allow-dropouts; to agree, its owner sets allow_dropouts = true in "
             f"{POLICY}": job.allow_dropouts and not self.allow_dropouts,
         }
@@ -118,8 +126,9 @@ class Policy(Record):
         picks_values = (job.classes or job.label_map) and self.least_protection != "none"
         if picks_values and schema.variety(label) > Variety.FEW:
             raise Refusal(
-                f"column {label!r} has over {FEW_VALUES} values, so it takes --classes or "
-                f"--label-map only if its owner lists it under `labels` in {POLICY}"
+                f"column {label!r} has over {FEW_VALUES} values, so it takes --classes, "
+                f"--label-map or a model's classes only if its owner lists it under `labels` in "
+                f"{POLICY}"
             )
 
     def admit_demand(self, job: Job, demand: Demand) -> None:

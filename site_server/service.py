@@ -210,7 +210,7 @@ class SiteService(SiteServicer):
                     self.host.audit.record("sent", run=attempt.run, bytes=attempt.links.sent)
                     for peer, why in [*attempt.links.rejected.items()]:
                         self.host.audit.record("denied", caller=peer, call="Link", reason=why)
-            self.host.metrics.add("epochs", "finished" if attempt.model else "unfinished")
+            self.host.metrics.add("epochs", "finished" if attempt.finished else "unfinished")
             with self._changed:
                 self._attempt = None
                 self._withdraw(attempt)

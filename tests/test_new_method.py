@@ -75,7 +75,7 @@ def test_it_trains_on_daemons_and_is_saved_and_reported(federation, settings):
     assert model.job.noise_length == 2 and model.fingerprint == outcome.model.fingerprint
     assert model.predict_proba(x)[np.arange(len(y)), y].mean() > 0.8
     page = render(model, "model")
-    assert "3 centroids" in page and "<h2>Centroids</h2>" in page and "atoms" not in page
+    assert "3 centroids" in page and "atoms" not in page
 
 
 def test_its_options_reach_the_command(tmp_path):

@@ -13,6 +13,7 @@ from PIL import Image
 from dksvd.files.frames import as_table
 from dksvd.methods import make_job
 from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.models.explanation import Effect, Explanation, OddsRatio
 from dksvd.pipeline.run_record import RunRecord
 from dksvd.pipeline.topology import build_graph, make_plan
 from dksvd.report.page import render
@@ -20,6 +21,7 @@ from dksvd.simulation.federation import fit, simulate
 from dksvd_cli.main import main
 from tests.samples import QUICK, blobs, digits, split
 
+ORDER = ["How well it predicts", "Sites", "Protection", "Columns", "Learning curves", "Federation"]
 MARKUP = ["<b>bold</b>", 'a "quote" & more', "</svg><i>$x^2$ 年齢"]
 
 
@@ -67,15 +69,13 @@ def model():
 
 def test_the_page_shows_the_run(model):
     page = Page(model)
-    assert {"Test figures", "Notes", "Learning curves", "Atoms", "Federation", "Protection"} <= set(
-        page.said_in("h2")
-    )
-    assert f"{model.evaluation.accuracy:.2%}" in page.said_in("b")
+    assert [h for h in page.said_in("h2") if h in ORDER] == ORDER
+    assert f"{model.evaluation.accuracy:.1%}" in page.said_in("b")
     counts = [cell for cell in page.said_in("td") if cell.isdecimal()]
     assert counts[:9] == [str(n) for row in model.evaluation.confusion for n in row]
-    assert set(model.notes) <= set(page.said_in("li"))
+    assert set(model.notes) - set(model.encoding.column_lines()) <= set(page.said_in("li"))
     points = [len(re.findall("[ML]", path)) for path in page.lines("#005aa0; stroke-width")]
-    assert points == [len(curve) for curve in model.curves.values()]
+    assert points[-len(model.curves) :] == [len(curve) for curve in model.curves.values()]
     assert (len(page.lines("#ccd3db")), len(page.lines("#3d8bc9"))) == (4, 3)  # the ring, its tree
     assert f"{model.run.rounds:,} exchanges" in page.text
     assert f"{model.run.phase_bytes['consensus'] / 1e6:.1f} MB" in page.text
@@ -97,14 +97,19 @@ def test_names_stay_text():
         frame = pd.DataFrame(x, columns=names).assign(kind=np.array(names)[y])
         model = fitted(frame, np.array(names)[y], sparsity=2, classes=names)
         run = RunRecord(sites=names, edges=[names[:2]], dropped={names[2]: 7})
-        return Page(model.replace(run=run, notes=tuple(names)), names[0])
+        odds = dict.fromkeys(names, (0, 1, 2))
+        effects = [Effect(column=name, categories=names, log_odds=odds) for name in names]
+        ratios = [OddsRatio(column=name, term=name, ratio=2, interval=(1, 3)) for name in names]
+        told = Explanation(
+            importance=dict.fromkeys(names, 0.1), effects=effects, odds_ratios=ratios
+        )
+        return Page(model.replace(run=run, notes=tuple(names), explanation=told), names[0])
 
     marked, plain = page(MARKUP), page(["a", "b", "c"])
     assert {tag for tag, _ in marked.tags} == {tag for tag, _ in plain.tags}
     assert len(marked.found("b")) == len(plain.found("b"))
     for place in "th", "li", "text", "title":
         assert set(MARKUP) <= set(marked.said_in(place))
-    assert f"kind = {MARKUP[0]}" in marked.said_in("text")
     assert f"{MARKUP[2]} dropped out at step 7." in marked.said_in("p")
 
 
@@ -129,7 +134,7 @@ def test_a_model_from_one_file_has_no_federation():
 
 def test_a_dictionary_without_labels_has_no_test_figures():
     page = Page(fitted(blobs()[0], None, method="ksvd"))
-    assert "Test figures" not in page.said_in("h2")
+    assert "How well it predicts" not in page.said_in("h2")
     assert "without labels" in page.text and page.found("image")
 
 
@@ -138,7 +143,7 @@ def test_protection_is_stated_as_it_was(model):
     assert "ε = 8 and δ = 1e-06" in Page(federated(*blobs(3000), epsilon=8)).text
     exposed = Page(federated(*blobs(), protection="none", consensus="gossip", gossip_rounds=2))
     assert "can show single rows" in exposed.text and "models differ" in exposed.text
-    assert "Masks" not in exposed.text
+    assert "masks" not in exposed.text
 
 
 @pytest.mark.parametrize("shape", [(64,), (8, 8)])
@@ -154,9 +159,10 @@ def test_atoms_of_images_are_pictures(shape):
         assert abs(np.corrcoef(blueness.ravel(), atom)[0, 1]) > 0.98
 
 
-def test_a_table_of_64_columns_is_not_taken_for_images():
+def test_a_signal_of_64_columns_is_not_taken_for_images_and_a_table_shows_no_atoms(model):
     page = Page(fitted(*blobs(features=64)))
     assert not page.found("img") and "Of 64 columns" in page.text
+    assert "Atoms" not in Page(model).said_in("h2")
 
 
 @pytest.mark.parametrize("channels", [1, 3])

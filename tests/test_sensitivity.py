@@ -15,9 +15,11 @@ from dksvd.base.records import digest
 from dksvd.data.table import Texts, table_from_arrays
 from dksvd.engine.site import Site
 from dksvd.methods import make_job
-from dksvd.simulation.federation import LocalFederation
+from dksvd.pipeline.studies import make_any_job
+from dksvd.pipeline.validation import validation_job
+from dksvd.simulation.federation import LocalFederation, fit
 from tests.replays import replay
-from tests.samples import blobs, digits, stripes
+from tests.samples import QUICK, blobs, digits, stripes
 
 ROWS_TRIED = 12  # the first of each table: its odd rows, and some usual ones
 COUNTERS = "step", "stage", "iteration", "spent"  # the trainer's, not the step's
@@ -94,9 +96,9 @@ class Step:
     sums: list
 
 
-def record_run(table, job, monkeypatch):
+def record_run(table, job, monkeypatch, model=b""):
     """The first site's steps, in a federation of three that each hold the table."""
-    federation = LocalFederation(dict.fromkeys("abc", (table, None)), job)
+    federation = LocalFederation(dict.fromkeys("abc", (table, None)), job, model=model)
     first, releases, sums, steps = federation.first, [], [], []
 
     def add(release, place, budget):
@@ -134,15 +136,16 @@ def relative_move(whole, less):
     return np.linalg.norm(whole.values - less.values) / whole.sensitivity
 
 
-def bounded_moves(table, job, monkeypatch):
+def bounded_moves(table, job, monkeypatch, model=b""):
     """Take out one row or group at a time. No request may move by more than its bound.
 
     Returns the largest move, as a share of the bound, for each kind and each (stage, row).
     """
-    steps, reached = record_run(table, job, monkeypatch), defaultdict(float)
+    steps, reached = record_run(table, job, monkeypatch, model), defaultdict(float)
     groups = table.texts[job.group].codes if job.group else np.arange(len(table))
     for row in range(ROWS_TRIED):
-        site = Site(job, table.take(np.flatnonzero(groups != groups[row])), sites=3, name="a")
+        rest = table.take(np.flatnonzero(groups != groups[row]))
+        site = Site(job, rest, sites=3, name="a", names=tuple("abc"))
         for step in steps:
             name = step.stage.name
             releases, after = replay(step.stage.step(site, step.before), step.sums)
@@ -202,9 +205,40 @@ def test_any_image_reaches_a_bound_of_the_image_features(monkeypatch):
 @pytest.mark.parametrize(("make_table", "colluders"), [(mixed_table, 1), (images, 2)])
 def test_the_sums_of_a_run_together_keep_to_epsilon(method, make_table, colluders, monkeypatch):
     job = make_job(method=method, epsilon=8, colluders=colluders, classes="0,1,2", **SHORT)
-    steps = record_run(make_table(), job, monkeypatch)
+    assert 0.5 < share_spent(record_run(make_table(), job, monkeypatch), job) <= 1 + 1e-9
+
+
+def study(kind, table, **settings):
+    """A job, and the model that it evaluates."""
+    settings |= {"classes": "0,1,2"}
+    if kind == "describe":
+        return make_any_job(method=kind, **settings), b""
+    if kind == "evaluate":
+        model = fit(table, make_job(**QUICK, protection="none", ignore=settings.get("group", ())))
+        return validation_job(model, model.to_bytes(), **settings), model.to_bytes()
+    return make_job(**QUICK | {"warmup": 1, "iterations": 1} | settings | kind), b""
+
+
+STUDIES = ["describe", "evaluate", {"folds": 2}, {"leave_site_out": True}]
+
+
+@pytest.mark.parametrize("kind", STUDIES, ids=str)
+def test_one_group_moves_each_release_of_a_study_by_at_most_its_bound(kind, monkeypatch):
+    job, model = study(kind, table := visits(), group="id")
+    reached = bounded_moves(table, job, monkeypatch, model)
+    assert reached[Kind.HISTOGRAMS if kind == "describe" else Kind.EVALUATION] > 0.99
+
+
+@pytest.mark.parametrize("kind", STUDIES, ids=str)
+def test_all_parts_of_a_study_together_keep_to_epsilon(kind, monkeypatch):
+    job, model = study(kind, table := mixed_table(), epsilon=8)
+    assert 0.5 < share_spent(record_run(table, job, monkeypatch, model), job) <= 1 + 1e-9
+
+
+def share_spent(steps, job):
+    """Of the budget, worked out from the noise that the sums had."""
     sums = [pair for step in steps for pair in zip(step.releases, step.sums, strict=True)]
-    left = (3 - colluders) / 3  # of the noise's variance, once the colluders take out their own
+    left = (3 - job.colluders) / 3  # of the noise's variance, once colluders take out their own
     spent = 0
     for request, answer in sums:
         if isinstance(request, Selection):
@@ -213,4 +247,4 @@ def test_the_sums_of_a_run_together_keep_to_epsilon(method, make_table, colluder
             spent += request.keys_per_row / noise**2
         elif request.sensitivity:
             spent += (request.sensitivity / answer.noise) ** 2 / left
-    assert 0.5 < spent * get_sigma_gaussian(job.epsilon, job.delta / 2) ** 2 <= 1 + 1e-9
+    return spent * get_sigma_gaussian(job.epsilon, job.delta / 2) ** 2

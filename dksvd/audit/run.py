@@ -12,6 +12,7 @@ from dksvd.audit.rows import AllRows, choose_held_out, without
 from dksvd.audit.search import RESIDUALS, ROWS, Search
 from dksvd.audit.verdict import Verdict, judge
 from dksvd.audit.views import MODEL, PARAMETERS, History, Recorder, SeenSum, View
+from dksvd.base.errors import DksvdError
 from dksvd.base.records import Record
 from dksvd.data.table import SiteTables
 from dksvd.engine.progress import OnProgress
@@ -34,6 +35,8 @@ class Audit(Record):
 def audit(
     sites: Mapping[str, SiteTables], job: Method, on_progress: OnProgress | None = None
 ) -> Audit:
+    if job.cross_validated:
+        raise DksvdError("the audit follows one training: leave out --folds and --leave-site-out")
     # Near copies are recognised among scaled rows, so a first run goes as far as the scaling.
     set_up = LocalFederation(sites, job)
     while not set_up.first.state.get(Moments):

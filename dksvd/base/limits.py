@@ -32,3 +32,6 @@ MAX_WORKBOOK_BYTES = 2**30
 
 MAX_SHARED_ATOMS = 8_192
 """Atoms of the method dksvd, whose first classifier needs a matrix of atoms × atoms."""
+
+WAIT_SECONDS = 60.0
+"""How long a coordinator waits for a site that is away, unless it is told otherwise."""

@@ -7,9 +7,11 @@ from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from dksvd.aggregation.safeguards import Level, Safeguards
 from dksvd.base.limits import MAX_CLASSES
 from dksvd.base.records import Record
+from dksvd.data.schema import Schema
 from dksvd.data.table import value_key
 
 DEFAULT_METHOD = "auto"
+MAX_FOLDS = 30  # every site keeps each fold's model until the end
 _MAX_HELD_OUT = 0.7
 
 Name = Annotated[str, BeforeValidator(str)]
@@ -75,6 +77,7 @@ class Job(Record):
     """What to train, on which columns, and how the sites talk. None means chosen from the data."""
 
     NEEDS_LABELS: ClassVar[bool] = True
+    LEARNS: ClassVar[bool] = True
 
     label: Name | None = option(None, "the class column, by name or position (1 first, -1 last)")
     ignore: Names = option((), "columns to leave out")
@@ -93,6 +96,10 @@ class Job(Record):
     validation_share: float | None = option(
         None, "share of rows that settings and probabilities are chosen on", ge=0, le=0.5
     )
+    folds: int | None = option(
+        None, "cross-validate in so many folds, in place of test rows", ge=2, le=MAX_FOLDS
+    )
+    leave_site_out: bool = option(False, "score each site's rows by a model of the other sites")
 
     method: str = option(DEFAULT_METHOD, "the learning method")
     features: Literal["auto", "patches", "raw"] = option(
@@ -130,6 +137,14 @@ class Job(Record):
         level: Level = "epsilon" if self.epsilon else self.protection
         return Safeguards(level, self.epsilon, self.delta, self.colluders)
 
+    @property
+    def cross_validated(self) -> bool:
+        return bool(self.folds) or self.leave_site_out
+
+    def fitted_to(self, schema: Schema) -> Self:
+        """The job as a site with these columns reads it."""
+        return self
+
     def conflicts(self) -> dict[str, bool]:
         """Each message, and whether it applies. A method adds those of its own options."""
         gossip = self.consensus == "gossip"
@@ -145,6 +160,12 @@ class Job(Record):
             ),
             "--test-share and --validation-share together leave too few rows to train on": (
                 held_out > _MAX_HELD_OUT
+            ),
+            "choose one of --folds, --leave-site-out and --test-share": (
+                sum(map(bool, [self.folds, self.leave_site_out, self.test_share])) > 1
+            ),
+            "--folds and --leave-site-out cannot go with --allow-dropouts": (
+                self.cross_validated and self.allow_dropouts
             ),
             "a class needs a name: see --classes and --label-map": not all(
                 map(str.strip, [*self.classes, *self.label_map.values()])

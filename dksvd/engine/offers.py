@@ -57,7 +57,7 @@ def label_column(schema: Schema, job: Job) -> str | None:
     own = schema.own_label
     if job.label is not None:
         return own if own and not schema.find(job.label) else schema.need(job.label, "--label")
-    if own is None and job.NEEDS_LABELS:
+    if own is None and (job.NEEDS_LABELS or job.cross_validated):
         if schema.label_slot:
             raise Refusal("the data has no labels y; only --method ksvd learns without them")
         raise Refusal("name the class column with --label, by its name or position (-1 is last)")
@@ -65,7 +65,7 @@ def label_column(schema: Schema, job: Job) -> str | None:
 
 
 def make_offer(schema: Schema, job: Job, test_schema: Schema | None = None) -> Offer:
-    label = label_column(schema, job)
+    job, label = job.fitted_to(schema), label_column(schema, job)
     encoder = _encoder_on_offer(schema, job, label)
     # Many classes of a few rows each look like record numbers, unless the job lists them.
     listed = len(job.classes) > FEW_VALUES or (job.label_map and not job.protected)

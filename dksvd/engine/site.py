@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dksvd.data.encoding import UNKNOWN, Encoding
+from dksvd.data.encoding import MISSING, UNKNOWN, Encoding
 from dksvd.data.schema import Schema
 from dksvd.data.table import Table
 from dksvd.engine.draws import uniform
@@ -22,6 +22,7 @@ Part = Literal["train", "validation", "learning", "test"]
 """learning is train and validation together."""
 
 _MIN_ROWS_TO_SPLIT = 12  # a smaller class needs all its rows for training
+_FOLD_DRAW = 3  # a salt, which makes the folds independent of the other draws
 
 
 @dataclass
@@ -32,6 +33,9 @@ class Site:
     sites: int = 1
     name: str = ""
     tell_owner: Callable[[str], None] = lambda notice: None  # stays at the site
+    names: tuple[str, ...] = ()  # of all the sites, in an order that they share
+    shares_figures: bool = True  # whether figures on this site's own rows may be given
+    held_out: np.ndarray | None = None  # in a fold, the rows that count as having no label
     _kept: dict[str, tuple[Any, Any]] = field(default_factory=dict, init=False, repr=False)
 
     def keep(self, name: str, basis: object, make: Callable[[], Any]) -> Any:
@@ -61,9 +65,13 @@ class Site:
         return self.groups.draw(self.groups.hashes, 1, self.job.seed)
 
     def source(self, encoding: Encoding) -> Source:
-        return self.keep(
-            "source", encoding, lambda: Source(self.table, encoding, self.job, self.groups)
-        )
+        def make() -> Source:
+            source = Source(self.table, encoding, self.job, self.groups)
+            if self.held_out is not None:
+                source.labels = np.where(self.held_out, MISSING, source.labels)
+            return source
+
+        return self.keep("source", encoding, make)
 
     def _test_source(self, encoding: Encoding) -> Source | None:
         def make() -> Source | None:
@@ -90,12 +98,19 @@ class Site:
         basis = state.get(FeatureExtractor) or state[Census]
         return self.keep(part, basis, lambda: self._split(state, part))
 
-    def _split(self, state: State, part: Part) -> Rows:
-        census, extractor = state[Census], state.get(FeatureExtractor)
+    def folds(self, state: State, count: int) -> np.ndarray:
+        """The fold of each row of the table. A group's rows share one."""
+        keys = self.source(state.encoding).group_keys(self._salt(state[Census]))
+        return (uniform(keys, self.job.seed, _FOLD_DRAW) * count).astype(int)
+
+    def _salt(self, census: Census) -> int:
         # Sites number their copies of a row alike. Unless each adds a salt of its own, the first
         # copy at every site would fall in the same part, and the test rows would be few kinds.
-        salt = zlib.crc32(self.name.encode()) if census.many_copies else 0
-        source = self.source(state.encoding)
+        return zlib.crc32(self.name.encode()) if census.many_copies else 0
+
+    def _split(self, state: State, part: Part) -> Rows:
+        census, extractor = state[Census], state.get(FeatureExtractor)
+        source, salt = self.source(state.encoding), self._salt(census)
         if part == "test" and (own := self._test_source(state.encoding)):
             return Rows(own, np.flatnonzero(own.labels >= 0), extractor, salt)
         tested = census.test_share if self.test_table is None else 0.0

@@ -6,7 +6,7 @@ and whatever it puts in the state must follow from the sums alone. All sites the
 step can be run again after a crash.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -30,6 +30,25 @@ class Stage:
     sums: int = 1  # in each step, for the estimate of a run's length
     # After a dropout, the state to go on from without this step. None if it cannot be missed.
     skip: Callable[[State], State] | None = None
+
+
+def local_stage(name: str, change: Callable[[State], State]) -> Stage:
+    """A stage that sums nothing: each site works out the same next state by itself."""
+
+    def step(site: Site, state: State) -> Summing[State]:
+        yield from ()
+        return change(state)
+
+    return Stage(name, step, budget=0, sums=0, skip=change)
+
+
+def budgeted(parts: Iterable[tuple[float, list[Stage]]]) -> list[Stage]:
+    """Each part's stages divide its share of the privacy budget by their weights."""
+    planned = []
+    for share, stages in parts:
+        weight = sum(stage.budget for stage in stages if stage.repeats)
+        planned += [replace(s, budget=share * s.budget / weight) for s in stages if s.repeats]
+    return planned
 
 
 def shared_random(job: Job, state: State) -> np.random.Generator:

@@ -46,6 +46,7 @@ class State(Record):
     results: tuple[Tagged, ...] = ()  # what the steps have found so far, one record of each type
     curves: dict[str, tuple[float, ...]] = {}
     notes: tuple[str, ...] = ()  # for the user: what was chosen, and what was left out
+    details: tuple[str, ...] = ()  # those of the notes that are in the method's terms
 
     def __getitem__(self, kind: type[Result]) -> Result:
         """The result of this type, as in state[Census]. An earlier step must have found it."""
@@ -67,6 +68,10 @@ class State(Record):
 
     def noting(self, *notes: str) -> Self:
         return self.replace(notes=(*self.notes, *notes))
+
+    def detailing(self, note: str) -> Self:
+        """With a note that the commands print only under --verbose."""
+        return self.noting(note).replace(details=(*self.details, note))
 
     def charting(self, curve: str, value: float) -> Self:
         """With one more point on a learning curve."""

@@ -25,7 +25,7 @@ def write_predictions(
         replacing(Path(path)) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as out,
     ):
-        out.write(",".join(map(_cell, header)) + "\n")
+        out.write(",".join(map(csv_cell, header)) + "\n")
         for texts, probabilities in blocks:
             rows = zip(*map(_cells, texts), _lines(probabilities), strict=True)
             out.write("\n".join(map(",".join, rows)) + "\n")
@@ -39,10 +39,10 @@ def _lines(numbers: np.ndarray) -> list[str]:
 
 def _cells(column: np.ndarray) -> Iterable[str]:
     values = column.tolist()
-    return map({value: _cell(value) for value in set(values)}.__getitem__, values)
+    return map({value: csv_cell(value) for value in set(values)}.__getitem__, values)
 
 
-def _cell(text: str) -> str:
+def csv_cell(text: str) -> str:
     if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if NEEDS_QUOTES.search(text) else text

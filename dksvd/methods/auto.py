@@ -7,11 +7,11 @@ from functools import partial
 
 from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.engine.site import Part
-from dksvd.engine.stage import Stage
+from dksvd.engine.stage import Stage, local_stage
 from dksvd.engine.state import Census, State
 from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.methods.dictionary.refined import Refined
-from dksvd.methods.method import Demand, Method, local_stage
+from dksvd.methods.method import Demand, Method
 from dksvd.methods.tabular.logistic import logistic_stages
 from dksvd.methods.tabular.trees import holding_out_stage, last_stages, tree_bytes, tree_stages
 from dksvd.methods.tabular.weighing import blend_grid, weighing_stages

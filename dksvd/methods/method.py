@@ -1,7 +1,6 @@
 """What a learning method is: a job with options of its own, which plans its stages."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -10,8 +9,7 @@ from pydantic import BeforeValidator, SerializeAsAny, ValidationError
 from dksvd.base.errors import DksvdError
 from dksvd.base.records import explain
 from dksvd.engine.job import DEFAULT_METHOD, Job
-from dksvd.engine.site import Site
-from dksvd.engine.stage import Stage, Summing
+from dksvd.engine.stage import Stage
 from dksvd.engine.state import State
 
 METHODS: dict[str, type["Method"]] = {}
@@ -52,16 +50,6 @@ class Method(Job):
         """Asked before the first step, and again as the state tells more of the job's size."""
         unset = ("--iterations",) if self.iterations is None else ()
         return Demand(_BYTES_PER_FEATURE * features, self.iterations or 0, unset=unset)
-
-
-def local_stage(name: str, change: Callable[[State], State]) -> Stage:
-    """A stage that sums nothing: each site works out the same next state by itself."""
-
-    def step(site: Site, state: State) -> Summing[State]:
-        yield from ()
-        return change(state)
-
-    return Stage(name, step, budget=0, sums=0, skip=change)
 
 
 def _as_its_method(settings: Any) -> Any:

@@ -51,6 +51,17 @@ class DictionaryClassifier(Predictor):
     def prototypes(self) -> Prototypes:
         return Prototypes("atom", self.atoms, self.sizes)
 
+    @property
+    def extra_operations(self) -> int:
+        return self.sparsity * (len(self.atoms) * self.sparsity + self.classes)
+
+    @property
+    def working_bytes(self) -> int:
+        """For the Gram matrix."""
+        return (
+            4 * len(self.atoms) * int(self.sizes.max() if self.weights is None else len(self.atoms))
+        )
+
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """Eq. 9 if there is a W, and otherwise the negative logarithm of each class's residual."""
         if self.weights is None:

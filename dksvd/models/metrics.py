@@ -4,6 +4,7 @@ A figure is None where there are too few rows for it, or the noise would drown i
 """
 
 import math
+from typing import Literal
 
 import numpy as np
 from scipy.special import expit
@@ -67,6 +68,7 @@ class Evaluation(Tagged):
     precision_recall: tuple[tuple[float, float], ...] = ()  # recall, and precision
     sites: dict[str, "Evaluation"] = {}  # the figures on a site's own rows, where they may be given
     folds: dict[str, "Evaluation"] = {}  # those of each fold, by its number
+    cross_validated: Literal["folds", "sites"] | None = None  # what was left out in turn
 
     def estimate(self, name: str) -> Estimate | None:
         """A figure together with its interval, if it has both."""

@@ -91,6 +91,16 @@ class Predictor(Tagged):
         """The report shows them, and the audit checks that none is a row."""
         return None
 
+    @property
+    def extra_operations(self) -> int:
+        """What scoring a row takes beyond using each stored number once. Sites bound it."""
+        return 0
+
+    @property
+    def working_bytes(self) -> int:
+        """The memory that scoring takes beyond the stored numbers and the rows."""
+        return 0
+
     def own_losses(self, rows: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         """Losses other than the cross-entropy that could tell which rows were trained on."""
         return {}

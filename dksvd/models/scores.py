@@ -36,20 +36,26 @@ class Scored(NamedTuple):
     top: np.ndarray  # that of the predicted class
     squares: np.ndarray  # the sum of the squares of all the probabilities
 
-    def take(self, chosen: np.ndarray) -> "Scored":
+    @staticmethod
+    def joined(parts: Iterable["Scored"]) -> "Scored":
+        none = [np.zeros(0, int)] * 2 + [np.zeros(0)] * 4
+        return Scored(*map(np.concatenate, zip(none, *parts, strict=True)))
+
+    def take(self, chosen: np.ndarray | slice) -> "Scored":
         return Scored(*(values[chosen] for values in self))
 
 
 def scored(blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Scored:
     """From blocks of labels and logits. No logit, even NaN, can cause an error or a large term."""
-    parts = [[np.zeros(0, int)] * 2 + [np.zeros(0)] * 4]
+    parts = []
     for labels, raw in blocks:
         logits = np.nan_to_num(raw.astype(float)).clip(-_MAX_LOGIT, _MAX_LOGIT)
         chances = softmax(logits, axis=1)
         own, top = chances[np.arange(len(labels)), labels], chances.max(axis=1)
         scores = logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logit(top)
-        parts.append([labels, logits.argmax(axis=1), scores, own, top, (chances**2).sum(axis=1)])
-    return Scored(*map(np.concatenate, zip(*parts, strict=True)))
+        squares = (chances**2).sum(axis=1)
+        parts.append(Scored(labels, logits.argmax(axis=1), scores, own, top, squares))
+    return Scored.joined(parts)
 
 
 @dataclass(frozen=True)

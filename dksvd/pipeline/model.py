@@ -65,6 +65,7 @@ class Model(Stored, FittedClassifier):
     explanation: Explanation | None = None
     curves: dict[str, tuple[float, ...]] = {}
     notes: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()  # those of the notes that are in the method's terms
     run: RunRecord | None = None  # None for one site
     _encoder: str | Path | None = PrivateAttr(None)  # the user's choice, which no file can make
 
@@ -227,6 +228,7 @@ def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model
         explanation=state.get(Explanation),
         curves=state.curves,
         notes=state.notes,
+        details=state.details,
         run=run,
     )
 

@@ -11,12 +11,17 @@ import matplotlib.style
 import networkx as nx
 import numpy as np
 from markupsafe import Markup, escape
+from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, to_hex
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
+from dksvd.models.explanation import Effect
+from dksvd.models.metrics import CalibrationBin
 from dksvd.pipeline.run_record import RunRecord
 from dksvd.report.prototypes import HeatMap
 from dksvd.report.text import printable, shortened
@@ -38,6 +43,7 @@ _STYLE = {
 _MAX_NAMED_SITES, MAX_LINKS, _MAX_LAID_OUT = 24, 600, 250
 _MAX_PIXELS = 64  # along a picture's side, which is about the size that the page gives it
 _MAP_LETTERS = 90  # that fit across a heat map
+_MAX_CATEGORIES, _MAX_MARKED = 10, 5  # the labels that fit down a small chart, and across it
 
 
 def styled() -> AbstractContextManager[None]:
@@ -52,6 +58,72 @@ def learning_curve(values: Sequence[float]) -> Markup:
     axes.locator_params("x", integer=True, nbins=6)
     axes.grid(axis="y", color=_LINE)
     return _svg(axes, {})
+
+
+def _unit_square(across: str, up: str) -> Axes:
+    axes = Figure((3.3, 3.0)).subplots()
+    axes.set(xlabel=across, ylabel=up, xlim=(0, 1), ylim=(0, 1))
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.grid(color=_LINE)
+    return axes
+
+
+def curve(
+    points: Sequence[tuple[float, float]], across: str, up: str, chance: tuple[float, float]
+) -> Markup:
+    """chance is the line that guessing would give, by its height at each end."""
+    axes = _unit_square(across, up)
+    axes.plot([0, 1], chance, "--", color=_GREY, linewidth=0.8)
+    axes.plot(*zip(*points, strict=True), color=_BLUE, clip_on=False)
+    return _svg(axes, {})
+
+
+def calibration(groups: Sequence[CalibrationBin]) -> Markup:
+    axes = _unit_square("predicted probability", "observed share")
+    predicted, observed, low, high = np.array(
+        [(own.predicted, own.observed.value, *own.observed.interval) for own in groups]
+    ).T
+    top = min(1, 1.1 * max(high.max(), predicted.max()))  # a rare outcome would fill one corner
+    axes.set(xlim=(0, top), ylim=(0, top))
+    axes.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=0.8)
+    axes.vlines(predicted, low, high, _BLUE, linewidth=0.8)
+    axes.plot(predicted, observed, "o", color=_BLUE, ms=4, clip_on=False)
+    return _svg(axes, {})
+
+
+def class_colours(count: int) -> list[str]:
+    palette = colormaps["tab10" if count <= 10 else "tab20"]
+    return [_BLUE] if count == 1 else [to_hex(palette(place)) for place in range(count)]
+
+
+def effect(data: Effect, limit: float, dates: bool) -> Markup:
+    """All of a page's effects share the limit of their axis, so that they can be compared."""
+    axes = Figure((3.2, 2.1)).subplots()
+    titles: dict[Artist, str] = {}
+    lines = zip(data.log_odds.values(), class_colours(len(data.log_odds)), strict=False)
+    if data.categories:
+        sizes = np.abs([*data.log_odds.values()]).max(axis=0)
+        shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_CATEGORIES])
+        names = [data.categories[place] for place in shown]
+        for odds, colour in lines:
+            axes.plot(np.take(odds, shown), range(len(shown)), "o", color=colour, ms=5)
+        axes.set_yticks(range(len(shown)), [_label(name, 20) for name in names])
+        axes.set(xlim=(-limit, limit), ylim=(len(shown) - 0.5, -0.5))
+        axes.axvline(0, color=_GREY, linewidth=0.8)
+        titles = dict(zip(axes.get_yticklabels(), names, strict=True))
+    else:
+        values = np.array(data.values).astype("datetime64[s]" if dates else float)
+        for odds, colour in lines:
+            axes.plot(values, odds, ".-" if len(values) <= _MAX_MARKED else "-", color=colour)
+        axes.set(ylim=(-limit, limit))
+        axes.axhline(0, color=_GREY, linewidth=0.8)
+        if dates:
+            axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+        elif len(values) <= _MAX_MARKED:
+            axes.set_xticks(values, [f"{value:.4g}" for value in values])
+    axes.grid(axis="y", color=_LINE)
+    return _svg(axes, titles)
 
 
 def heat_map(data: HeatMap) -> Markup:

@@ -19,6 +19,15 @@ FIGURES = {
 Rows = list[list[str]]  # the first is the head
 
 
+def scored_rows(test: Evaluation) -> str:
+    rows = f"{'about ' * bool(test.noise)}{test.rows:,}"
+    if test.cross_validated == "sites":
+        return f"{rows} rows, each scored by a model of the other sites"
+    if test.cross_validated:
+        return f"{rows} rows, each scored by a model of the other folds"
+    return f"{rows} test rows"
+
+
 def with_interval(found: Estimate | None, form: str = ".0%") -> str:
     return f"{found.value:{form}} ({found.low:{form}} to {found.high:{form}})" if found else ABSENT
 

@@ -1,40 +1,32 @@
 """Fills the template, page.html, which holds the report's words and layout."""
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dksvd.aggregation.contribution import MIN_SUPPORT
+from dksvd.data.table import DATE_UNITS
+from dksvd.models.explanation import Effect
 from dksvd.models.metrics import Evaluation
 from dksvd.pipeline.model import Model
 from dksvd.pipeline.run_record import PHASES
-from dksvd.report import charts
-from dksvd.report.prototypes import figures
-from dksvd.report.text import counted, printable, shortened
+from dksvd.report import charts, figures, prototypes
+from dksvd.report.templates import template
 
 _MAX_ERRORS_LISTED = 12
 
 
 def render(model: Model, name: str) -> str:
     """The page, as HTML."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        counted=counted, shortened=shortened, formatted=format, option=_option_value
-    )
     with charts.styled():
-        return environment.get_template("page.html").render(
+        return template("page.html", option=_option_value).render(
             model=model,
             name=name,
             figures=figures,
+            pictures=prototypes.figures,
             charts=charts,
             confusion_shades=_confusion_shades,
             commonest_errors=_commonest_errors,
+            effect_limit=_effect_limit,
+            date_units=DATE_UNITS,
             min_rows=MIN_SUPPORT,
             phases=PHASES,
         )
@@ -54,6 +46,11 @@ def _commonest_errors(evaluation: Evaluation) -> list[tuple[str, str, int]]:
     order = np.argsort(-errors, axis=None, kind="stable")[:_MAX_ERRORS_LISTED]
     pairs = zip(*np.unravel_index(order, errors.shape), strict=True)
     return [(names[i], names[j], errors[i, j]) for i, j in pairs if errors[i, j]]
+
+
+def _effect_limit(effects: list[Effect]) -> float:
+    largest = (abs(odds) for own in effects for line in own.log_odds.values() for odds in line)
+    return 1.1 * max(largest, default=0) or 1
 
 
 def _option_value(value: object) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from dksvd.data.encoding import Encoding
 from dksvd.models.patches import MIN_SIDE, ImageShape
 from dksvd.models.predictor import Predictor, Prototypes
+from dksvd.models.scaler import MIN_SIGNAL_COLUMNS, Scaler
 from dksvd.pipeline.model import Model
 
 # As many classes, prototypes and columns as stay legible on a page.
@@ -43,6 +44,9 @@ def figures(model: Model, predictor: Predictor) -> list[Pictures | HeatMap]:
         return []
     shape = _image_shape(vectors, encoding)
     if not shape:
+        # A table's atoms mean little to a reader, unless they are all that the model has.
+        if encoding.classes and not _is_signal(predictor, encoding):
+            return []
         names = list(encoding.columns.numbers)
         for column, categories in zip(encoding.columns.texts, encoding.categories, strict=True):
             names += [f"{column} = {category}" for category in categories]
@@ -64,6 +68,13 @@ def figures(model: Model, predictor: Predictor) -> list[Pictures | HeatMap]:
     if (filters := extractor.filters) is not None:
         found.append(Pictures({"The patches whose responses are the image features": filters}))
     return found
+
+
+def _is_signal(predictor: Predictor, encoding: Encoding) -> bool:
+    """Many columns on one scale, which training then leaves unstandardised."""
+    scaler = predictor.extractor
+    on_one_scale = isinstance(scaler, Scaler) and scaler.scaling != "standard"
+    return on_one_scale and len(encoding.columns.ordinary_numbers) >= MIN_SIGNAL_COLUMNS
 
 
 def _first(

@@ -23,6 +23,7 @@ Labelled = tuple[Table, np.ndarray]
 _FEDERATION_OPTIONS = {
     *("consensus", "gossip_rounds", "gossip_tolerance", "topology", "mixing_weights"),
     *("allow_dropouts", "epsilon", "delta", "colluders", "first_classifier"),
+    *("folds", "leave_site_out"),
 }
 FIGURES = "error", "balanced_accuracy", "auroc", "log_loss", "brier"
 

@@ -29,6 +29,7 @@ from dksvd.methods import Method, make_job
 from dksvd.pipeline.model import Model, make_model
 from dksvd.pipeline.run_record import RunRecord
 from dksvd.pipeline.stages import first_state, make_trainer
+from dksvd.pipeline.validation import received_model
 from dksvd.simulation.links import Observer, deliver
 from dksvd.sparse.threads import serial_blas
 
@@ -42,34 +43,41 @@ class LocalFederation:
         job: Method,
         tell_owner: Callable[[str, str], None] = lambda site, notice: None,
         observer: Observer | None = None,
+        model: bytes = b"",
     ) -> None:
+        """model is the file of one to evaluate, if that is the job."""
         self.job, self.plan, self.observer = job, _plan(tuple(tables), job), observer
         self.seconds: dict[str, float] = defaultdict(float)
         self.bytes: Counter[str] = Counter()
         agreed = agree({name: _offer(job, *own) for name, own in tables.items()}, job)
-        state, sites = first_state(job, agreed), {}
+        state, sites, given = first_state(job, agreed), {}, received_model(job, model)
         for name, (table, test) in tables.items():
             if (one_in := agreed.thinning) > 1:
                 seed = int.from_bytes(secrets.token_bytes(32)) if job.protected else job.seed
                 table, test = thinned(table, one_in, seed), test and thinned(test, one_in, seed)
-            sites[name] = Site(job, table, test, len(tables), name, partial(tell_owner, name))
+            tell = partial(tell_owner, name)
+            sites[name] = Site(job, table, test, len(tables), name, tell, self.plan.sites)
         # On the tree masks cancel to the bit, so they are worth their time only to an observer.
         masks = fresh_masks(self.plan) if job.protected and (observer or self.plan.gossip) else {}
         self.trainers: dict[str, Trainer] = {}
         for name, site in sites.items():
             secret = secrets.token_bytes(32)
             aggregator = Aggregator(name, self.plan, job.safeguards, secret, masks.get(name))
-            self.trainers[name] = make_trainer(job, site, aggregator, state)
+            self.trainers[name] = make_trainer(job, site, aggregator, state, given)
         self.first = self.trainers[self.plan.sites[0]]
 
     def run(self, on_progress: OnProgress | None = None) -> Model:
         """Train to the end, and return the first site's model."""
+        run = self.finish(on_progress)
+        return make_model(self.job, self.first.state, run)
+
+    def finish(self, on_progress: OnProgress | None = None) -> RunRecord:
         start = time.perf_counter()
         while not self.first.finished:
             if on_progress:
                 on_progress(self.first.progress)
             self.step()
-        run = RunRecord(
+        return RunRecord(
             sites=self.plan.sites,
             edges=self.plan.edges,
             tree=self.plan.parents,
@@ -78,7 +86,6 @@ class LocalFederation:
             phase_seconds=self.seconds,
             phase_bytes=self.bytes,
         )
-        return make_model(self.job, self.first.state, run)
 
     def step(self) -> None:
         with self._timing("coding"):
@@ -142,7 +149,7 @@ def local_tables(
 
     A site may also be a folder of images and, with a reading, x may hold texts or images.
     """
-    if hasattr(sites, "columns") or not len(sites):
+    if hasattr(sites, "columns") or isinstance(sites, str) or not len(sites):
         raise DksvdError("give a list with a data frame, or a pair (x, y), for each site")
     if not isinstance(sites, Mapping):
         sites = {f"site{number}": own for number, own in enumerate(sites, 1)}
@@ -150,7 +157,9 @@ def local_tables(
     for name, own in sites.items():
         paired = isinstance(own, tuple | list) and len(own) == 2
         x, y = own if paired else (own, None)
-        if reading or isinstance(x, str | Path):
+        if isinstance(x, Table):
+            tables[str(name)] = x, y
+        elif reading or isinstance(x, str | Path):
             from dksvd.files.raw_inputs import as_encoded_table
 
             tables[str(name)] = as_encoded_table(x, y, reading or make_reading(), str(name)), None

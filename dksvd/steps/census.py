@@ -80,7 +80,8 @@ def count_rows(site: Site, state: State) -> Summing[State]:
             f"Classes: {len(classes)}. One with under about {MIN_SUPPORT + 5 * total.noise:.0f}"
             " rows would not be named here, only to its site; --classes keeps it."
         )
-    if rare := [name for name, kept in zip(classes, learned, strict=False) if not kept]:
+    rare = [name for name, kept in zip(classes, learned, strict=False) if not kept]
+    if rare and job.LEARNS:
         state = state.noting(
             f"Too few rows to learn from, so never predicted: class {', '.join(rare)}."
         )

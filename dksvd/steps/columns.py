@@ -1,6 +1,7 @@
 """Describing the columns: a table's by their quantiles, and a signal's by their moments alone."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -23,11 +24,12 @@ _UNIT_NOISE_ROWS = 2  # the length of the noise in a sum of rows of length one
 _MIN_UNIT_VARIANCE = 0.01  # Noise can make the mean seem as long as the rows.
 
 
-def describe_columns(site: Site, state: State) -> Summing[State]:
+def describe_columns(site: Site, state: State, as_table: bool = False) -> Summing[State]:
     encoding, census = state.encoding, state[Census]
     if (encoder := encoding.columns.encoder) and encoder.sha256:
         return (yield from _describe_with_encoder(site, state))
-    may_be_signal = encoding.width >= MIN_SIGNAL_COLUMNS and not encoding.columns.texts
+    is_table = as_table or bool(encoding.columns.texts)
+    may_be_signal = encoding.width >= MIN_SIGNAL_COLUMNS and not is_table
     wanted = batch_limit(encoding.width)
     if may_be_signal and not site.job.epsilon:
         wanted = int(wanted * _SIGNAL_BATCH_SHARE)
@@ -44,6 +46,7 @@ def describe_columns(site: Site, state: State) -> Summing[State]:
 
 
 STAGE = Stage("scaling", describe_columns, sums=2 + SPLITS)
+TABLE_STAGE = Stage("quantiles", partial(describe_columns, as_table=True), sums=2 + SPLITS)
 
 
 def _describe_with_encoder(site: Site, state: State) -> Summing[State]:

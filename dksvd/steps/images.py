@@ -83,7 +83,7 @@ def learn_features(site: Site, state: State) -> Summing[State]:
             present=np.ones_like(std),
             scaling="center",
         ),
-    ).noting(
+    ).detailing(
         f"Images become {len(std)} features, from {len(atoms)} atoms of {SIDE}×{SIDE} patches. "
         "--features raw uses the pixels."
     )

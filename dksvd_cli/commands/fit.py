@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help=options.DATA)
     parser.add_argument("--out", type=Path, required=True, metavar="MODEL")
     parser.add_argument("--test", metavar="FILE", help="test rows, in place of a share")
+    options.add_verbose_option(parser)
     options.add_job_options(parser)
     options.add_reading_options(parser)
     parser.epilog = "Nothing leaves this machine, so here --protection is none unless you set it."
@@ -30,4 +31,4 @@ def run(args: argparse.Namespace) -> None:
         model = fit(table, job, test, on_progress)
     seconds = time.perf_counter() - began
     model.with_missing_codes(reading.missing, table).save(args.out)
-    show_training(args.json, args.out, model.notes, model.evaluation, seconds)
+    show_training(args, model, seconds)

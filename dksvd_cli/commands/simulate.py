@@ -2,6 +2,7 @@ import argparse
 from pathlib import Path
 
 from coordinator.training import train
+from dksvd.base.errors import DksvdError
 from dksvd.methods import make_job
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.simulation.comparison import compare_figures
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="MODEL")
     parser.add_argument("--in-process", action="store_true", help="skip the daemons")
     parser.add_argument("--compare", action="store_true", help="also train alone, and pooled")
+    options.add_verbose_option(parser)
     add_site_file_options(parser)
 
 
@@ -26,6 +28,8 @@ def _tell(site: str, notice: str) -> None:
 
 def run(args: argparse.Namespace) -> None:
     job = make_job(**options.job_settings(args))
+    if args.compare and job.cross_validated:
+        raise DksvdError("--compare needs test rows, which a cross-validation does not set aside")
     options.require_writable(args.out, args.files)
     sites = load_sites(args, job)
     # Made for daemons too: it finds faults in the files at once, and may quote them.
@@ -49,4 +53,4 @@ def run(args: argparse.Namespace) -> None:
     if comparison == {}:
         say("There are no test rows to compare on: set --test-share.")
     assert model.run is not None
-    show_training(args.json, args.out, model.notes, model.evaluation, model.run, comparison)
+    show_training(args, model, model.run, comparison)

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from coordinator.training import WAIT_SECONDS, train
+from coordinator.training import train
 from dksvd_cli import options
 from dksvd_cli.output import progress_bar, say
 from dksvd_cli.summaries import show_training
@@ -13,13 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="MODEL", help="without it, the model stays at the sites"
     )
     parser.add_argument("--resume", action="store_true", help="go on with the unfinished run")
-    parser.add_argument(
-        "--wait",
-        type=float,
-        default=WAIT_SECONDS,
-        metavar="SECONDS",
-        help="for a site that is away (default %(default)g)",
-    )
+    options.add_wait_option(parser)
+    options.add_verbose_option(parser)
     options.add_job_options(parser)
 
 
@@ -37,4 +32,4 @@ def run(args: argparse.Namespace) -> None:
             tell=say,
             **options.job_settings(args),
         )
-    show_training(args.json, args.out, outcome.notes, outcome.evaluation, outcome.run)
+    show_training(args, outcome, outcome.run)

@@ -104,7 +104,8 @@ def first_atoms(
         order_recursive=shape.order_recursive,
     )
     cut = f" (the rows do not support {job.atoms:,})" if sizes.sum() < (job.atoms or 0) else ""
-    return state.having(classifier).noting(
+    state = state.having(classifier)
+    return (state.noting if cut else state.detailing)(
         f"Using {sizes.sum():,} atoms{cut}, sparsity {shape.sparsity} and scaling "
         f"'{shape.scaler.scaling}'."
     )

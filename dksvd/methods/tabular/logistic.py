@@ -10,9 +10,9 @@ from pydantic import model_validator
 from dksvd.base.errors import Refusal
 from dksvd.engine.job import Job, option
 from dksvd.engine.site import Part
-from dksvd.engine.stage import Stage
+from dksvd.engine.stage import Stage, local_stage
 from dksvd.engine.state import Census, State
-from dksvd.methods.method import Demand, Method, local_stage
+from dksvd.methods.method import Demand, Method
 from dksvd.methods.tabular import columns
 from dksvd.methods.tabular.design import Design, Role, curved_design, dense_design, straight_design
 from dksvd.methods.tabular.newton import (

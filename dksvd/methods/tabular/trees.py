@@ -13,9 +13,9 @@ from dksvd.aggregation.contribution import Contribution, Kind
 from dksvd.base.records import Tagged
 from dksvd.engine.job import Job
 from dksvd.engine.site import Site
-from dksvd.engine.stage import Stage, Summing
+from dksvd.engine.stage import Stage, Summing, local_stage
 from dksvd.engine.state import Census, State
-from dksvd.methods.method import Demand, Method, local_stage
+from dksvd.methods.method import Demand, Method
 from dksvd.methods.tabular import columns
 from dksvd.methods.tabular.boosting import MAX_BATCH_ROWS, Growing, Schedule, boost, scores_of
 from dksvd.methods.tabular.logistic import logistic_bytes, logistic_stages, refitting_stage

@@ -182,12 +182,16 @@ class Advanced(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., exchanges: _Optional[int] = ..., rounds: _Optional[int] = ..., phase_seconds: _Optional[_Mapping[str, float]] = ..., phase_bytes: _Optional[_Mapping[str, int]] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Finished(_message.Message):
-    __slots__ = ("evaluation_json", "notes")
+    __slots__ = ("evaluation_json", "notes", "details", "cohort_json")
     EVALUATION_JSON_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    COHORT_JSON_FIELD_NUMBER: _ClassVar[int]
     evaluation_json: str
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, evaluation_json: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    details: _containers.RepeatedScalarFieldContainer[str]
+    cohort_json: str
+    def __init__(self, evaluation_json: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., details: _Optional[_Iterable[str]] = ..., cohort_json: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("cause", "text")
@@ -247,7 +251,7 @@ class Command(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., advance: _Optional[_Union[Advance, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("protocol", "run", "token", "job_json", "sites", "model_copy", "release")
+    __slots__ = ("protocol", "run", "token", "job_json", "sites", "model_copy", "release", "model")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +259,7 @@ class Join(_message.Message):
     SITES_FIELD_NUMBER: _ClassVar[int]
     MODEL_COPY_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     run: str
     token: bytes
@@ -262,7 +267,8 @@ class Join(_message.Message):
     sites: _containers.RepeatedScalarFieldContainer[str]
     model_copy: bool
     release: str
-    def __init__(self, protocol: _Optional[int] = ..., run: _Optional[str] = ..., token: _Optional[bytes] = ..., job_json: _Optional[str] = ..., sites: _Optional[_Iterable[str]] = ..., model_copy: _Optional[bool] = ..., release: _Optional[str] = ...) -> None: ...
+    model: bytes
+    def __init__(self, protocol: _Optional[int] = ..., run: _Optional[str] = ..., token: _Optional[bytes] = ..., job_json: _Optional[str] = ..., sites: _Optional[_Iterable[str]] = ..., model_copy: _Optional[bool] = ..., release: _Optional[str] = ..., model: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("columns_json", "plan_json", "nonces", "step", "skip_to")
