@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from dksvd.aggregation.contribution import Sum
 from dksvd.methods import make_job
 from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments, likely_scaling, make_scaler
 from dksvd.simulation.federation import LocalFederation, simulate
+from dksvd.steps.quantiles import measure_histograms
 from tests.samples import blobs, site_tables
 
 
@@ -29,6 +31,17 @@ def test_moments_are_found_at_any_scale():
     found = measured(mean + std * np.random.default_rng(0).standard_normal((3000, 5)))
     np.testing.assert_allclose((found.mean - mean) / std, 0, atol=0.25)
     np.testing.assert_allclose(found.std, std, rtol=0.3)
+
+
+def test_noise_in_an_empty_bin_does_not_set_a_columns_scale():
+    step = measure_histograms(np.random.default_rng(0).standard_normal((300, 1)), 300, splits=1)
+    counts = next(step).values
+    counts[0, -20] = 5  # as many standard deviations of the noise, far beyond any value
+    with pytest.raises(StopIteration) as end:
+        while True:
+            counts = step.send(Sum(counts, noise=1)).values
+    (histogram,), _ = end.value.value
+    assert histogram.mean_and_std()[1] < 2
 
 
 COLUMNS = {

@@ -22,6 +22,9 @@ _MAX_PARTS = 256  # for one column in one split, shared among its bins by their 
 # A bin is split if it has more of the rows than this, or more of the width that nine tenths span.
 _MAX_BIN_SHARE, _MAX_BIN_WIDTH = 1 / 64, 1 / 8
 _SIGNIFICANT = 4.0  # a count of so many standard deviations of the noise is not noise alone
+# Among all columns' hundreds of magnitudes, noise alone does reach that, and one such bin at 10²⁰
+# would set its column's scale. So a bin over so many times larger than the certain ones needs more.
+_CERTAIN, _MAX_REACH = 6.5, 16
 _WINDOW = 5  # bins that are judged together, so that a thin tail is not lost
 _POINT_SHARE = 0.9  # a part with so much of its bin's rows, at the last split, is one value
 _MAX_LEVELS, _MAX_VALUES = 512, 2**22
@@ -88,7 +91,7 @@ def measure_histograms(
     floor = max(_SIGNIFICANT * total.noise, 1.5 if expected_rows > 100 else 0.5)
     histograms = []
     for counts in total.values[:, :-1]:
-        kept = np.flatnonzero(counts >= floor)
+        kept = np.flatnonzero((counts >= floor) & _within_reach(counts, total.noise))
         low, high = _FIRST_EDGES[kept], _FIRST_EDGES[kept + 1]
         histograms.append(Histogram(low, high, counts[kept].astype(float), low == 0, floor))
     missing = np.where(total.values[:, -1] >= floor, total.values[:, -1], 0)
@@ -116,6 +119,13 @@ def measure_histograms(
 def _sum_counts(counts: np.ndarray, columns: int, share: float) -> Summing[Sum]:
     """A row is in one bin of each column."""
     return (yield Contribution(Kind.HISTOGRAMS, counts.astype(float), columns**0.5, 1, share))
+
+
+def _within_reach(counts: np.ndarray, noise: float) -> np.ndarray:
+    """The first histogram's bins that are not far larger than those which surely hold rows."""
+    sizes = np.minimum(np.abs(_FIRST_EDGES[:-1]), np.abs(_FIRST_EDGES[1:]))
+    certain = counts >= min(_CERTAIN * noise, counts.max())
+    return sizes <= _MAX_REACH * (sizes[certain].max() or 1)
 
 
 def _significant(counts: np.ndarray, floor: float) -> np.ndarray:
