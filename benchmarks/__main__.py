@@ -16,7 +16,8 @@ TABLES = {
     table.__name__: table
     for table in (
         *(dictionaries.coding, dictionaries.learning),
-        *(training.paper, flower.flower, training.images, training.prediction, training.epsilon),
+        *(training.paper, training.images, training.prediction, training.epsilon),
+        *(flower.flower, flower.flower_unlimited),
         *(accuracy.tables, accuracy.large_data, accuracy.canaries),
         reading.reading,
         *(operation.start_up, operation.sizes, operation.federations),

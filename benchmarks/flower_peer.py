@@ -1,14 +1,12 @@
-"""FedAvg with a 200-200 MLP on Flower: a server and a process for each client, on loopback.
+"""FedAvg with a 200-200 MLP on Flower: the server, or with a seed one of the clients.
 
-A script of its own, since Flower pins other versions: flower_peer.py FOLDER PORT [CLIENT]
-FOLDER holds test.npz and the clients' 0.npz, 1.npz, ... The server prints a JSON line a round.
+A script of its own, since Flower pins other versions: flower_peer.py SETTING HOST:PORT ROWS [SEED]
+ROWS is an .npz file of a client's rows, or of the test rows. The server prints a JSON line a round.
 """
 
 import json
-import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import flwr
@@ -16,12 +14,14 @@ import numpy as np
 from sklearn.neural_network import MLPClassifier
 
 CLIENTS = 10
-# The best of three settings for each, on held-out training rows. Adam drifts on skewed clients.
+# Rounds, epochs a round and the optimiser: the best of three for each, on held-out training rows.
+# Adam drifts on skewed clients. On slow links it pays to do more work between the rounds.
 SETTINGS = {
-    "iid": (60, {"solver": "adam", "learning_rate_init": 0.003}),
-    "shards": (100, {"solver": "sgd", "learning_rate_init": 0.03, "momentum": 0.9}),
+    "iid": (60, 1, {"solver": "adam", "learning_rate_init": 0.003}),
+    "slow links": (30, 3, {"solver": "adam", "learning_rate_init": 0.003}),
+    "shards": (100, 1, {"solver": "sgd", "learning_rate_init": 0.03, "momentum": 0.9}),
 }
-ROUNDS, OPTIMISER = SETTINGS[os.environ.get("PARTITION", "iid")]
+ROUNDS, EPOCHS, OPTIMISER = SETTINGS[sys.argv[1]]
 
 
 def network(x: np.ndarray, y: np.ndarray, seed: int) -> MLPClassifier:
@@ -44,7 +44,10 @@ class Client(flwr.client.NumPyClient):
         self.x, self.y, self.model = x, y, network(x, y, seed)
 
     def fit(self, parameters: list[np.ndarray], config: Any) -> tuple[Any, int, dict[str, Any]]:
-        return weights(assign(self.model, parameters).partial_fit(self.x, self.y)), len(self.x), {}
+        assign(self.model, parameters)
+        for _ in range(EPOCHS):
+            self.model.partial_fit(self.x, self.y)
+        return weights(self.model), len(self.x), {}
 
 
 def serve(x: np.ndarray, y: np.ndarray, address: str) -> None:
@@ -56,9 +59,10 @@ def serve(x: np.ndarray, y: np.ndarray, address: str) -> None:
         nonlocal elapsed, since
         if round_:
             elapsed += time.perf_counter() - since
-            sent = 2 * CLIENTS * round_ * sum(array.nbytes for array in arrays)
+            sent = CLIENTS * round_ * sum(array.nbytes for array in arrays)
             wrong = 1 - assign(model, arrays).score(x, y)
-            print(json.dumps({"seconds": elapsed, "error": wrong, "bytes": sent}), flush=True)
+            run = {"seconds": elapsed, "error": wrong, "exchanges": 2 * round_, "busiest": sent}
+            print(json.dumps(run), flush=True)
         clients.wait_for(CLIENTS)
         since = time.perf_counter()
 
@@ -78,10 +82,11 @@ def serve(x: np.ndarray, y: np.ndarray, address: str) -> None:
 
 
 if __name__ == "__main__":
-    folder, port, *client = sys.argv[1:]
-    rows = np.load(Path(folder) / f"{client[0] if client else 'test'}.npz")
-    if client:
-        own = Client(rows["x"], rows["y"], int(client[0])).to_client()
-        flwr.client.start_client(server_address=f"127.0.0.1:{port}", client=own, insecure=True)
+    address, file, *seed = sys.argv[2:]
+    rows = np.load(file)
+    x, y = rows["x"] / np.float32(255), rows["y"]
+    if seed:
+        own = Client(x, y, int(seed[0])).to_client()
+        flwr.client.start_client(server_address=address, client=own, insecure=True)
     else:
-        serve(rows["x"], rows["y"], f"127.0.0.1:{port}")
+        serve(x, y, address)
