@@ -7,6 +7,7 @@ from sklearn.datasets import make_moons
 from dksvd.aggregation.contribution import MIN_SUPPORT
 from dksvd.engine.state import Census
 from dksvd.methods import make_job
+from dksvd.methods.dictionary.contenders import code_contenders
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.simulation.federation import LocalFederation, simulate
 from dksvd.steps.calibration import make_ensemble
@@ -80,6 +81,29 @@ def test_given_options_win():
     assert (len(own.atoms), own.sparsity, own.extractor.scaling) == (12, 2, "center")
     assert own.extractor.metric is None
     assert [len(curve) for curve in model.curves.values()] == [2, 7]
+
+
+def test_many_rows_take_few_sums():
+    x, y = blobs(42_000, 4)
+    model = simulate(split(x[:40_000], y[:40_000], 2), method="refined", atoms=12)
+    assert sum(map(len, model.curves.values())) < 40
+    assert np.mean(model.predict(x[40_000:]) != y[40_000:]) < 0.1
+
+
+def test_among_many_classes_a_row_is_coded_under_its_own_and_the_nearest():
+    x, y = blobs(3000, 24, classes=60)
+    y[y == 7] = 8  # a class without rows has no atoms, and is no contender
+    settings = {"method": "refined", "iterations": 4, "classes": [*map(str, range(60))]}
+    model = simulate([(x, y)], **PLAIN, **settings)
+    classifier = model.ensemble.member(DictionaryClassifier)
+    rows, wrong = classifier.extractor.apply(x), (y + 30) % 60
+    classes, codes = code_contenders(classifier, rows, wrong, classifier.sparsity)
+    every = classifier.dictionary.squared_residuals(rows, classifier.sparsity)
+    np.testing.assert_allclose(codes.residual, np.take_along_axis(every, classes, 1), atol=1e-4)
+    assert classes.shape[1] < 30 and np.diff(np.sort(classes)).all()
+    assert (classes[:, 0] == wrong).all() and (classes[:, 1:] != 7).all()
+    assert (classes == every.argmin(axis=1)[:, None]).any(axis=1).all()
+    assert np.mean(model.predict(x) != y) < 0.01
 
 
 def test_the_division_of_rows_does_not_matter():

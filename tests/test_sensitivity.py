@@ -23,6 +23,7 @@ from tests.samples import QUICK, blobs, digits, stripes
 
 ROWS_TRIED = 12  # the first of each table: its odd rows, and some usual ones
 COUNTERS = "step", "stage", "iteration", "spent"  # the trainer's, not the step's
+MANY = ",".join(map(str, range(34)))  # enough classes for a row to be coded under some only
 SHORT = {"warmup": 2, "iterations": 3}
 
 
@@ -163,6 +164,7 @@ def bounded_moves(table, job, monkeypatch, model=b""):
 CASES = {
     "refined": (mixed_table, {}),
     "refined, wide": (wide_table, {}),
+    "refined, many classes": (lambda: with_odd_rows(*blobs(2000, 6, 34)), {"classes": MANY}),
     "dksvd": (mixed_table, {"method": "dksvd"}),
     "dksvd, long codes": (mixed_table, {"method": "dksvd", "sparsity": 8, "gamma": 50}),
     "ksvd": (mixed_table, {"method": "ksvd", "sparsity": 6}),

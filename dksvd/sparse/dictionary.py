@@ -102,15 +102,16 @@ class Dictionary:
         )
 
     def code_own(self, rows: np.ndarray, groups: np.ndarray, sparsity: int) -> Codes:
-        """Code each row under its own group alone."""
-        codes = Codes.empty(len(rows), 1, sparsity)
+        """Code each row under its own group alone, or its own few if groups is (rows, few)."""
+        few, groups = groups.shape[1] if groups.ndim == 2 else 1, groups.ravel()
+        codes = Codes.empty(len(groups), 1, sparsity)
         order = np.argsort(groups, kind="stable")
 
         def work(part: slice) -> None:
             members = order[part]
             for run in np.split(members, np.flatnonzero(np.diff(groups[members])) + 1):
                 start, stop = self.starts[groups[run[0]] :][:2]
-                block, own = rows[run], Codes.empty(len(run), 1, sparsity)
+                block, own = rows[run // few], Codes.empty(len(run), 1, sparsity)
                 batch_omp(
                     block @ self.atoms[start:stop].T,
                     np.einsum("ij,ij->i", block, block),
@@ -124,8 +125,11 @@ class Dictionary:
                 codes.index[run] = np.where(own.value != 0, own.index + start, 0)
                 codes.value[run], codes.residual[run] = own.value, own.residual
 
-        map_blocks(work, len(rows), _BLOCK_ROWS)
-        return codes
+        map_blocks(work, len(groups), few * _BLOCK_ROWS)
+        index, value = (
+            part.reshape(len(rows), few, sparsity) for part in (codes.index, codes.value)
+        )
+        return Codes(index, value, codes.residual.reshape(len(rows), few))
 
     def gradient(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
         """The gradient XᵀR (atoms, features). weight (rows, groups) scales each residual."""

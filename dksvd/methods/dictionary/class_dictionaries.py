@@ -23,11 +23,15 @@ from dksvd.methods.dictionary.outliers import fits_own_class
 from dksvd.methods.dictionary.per_atom import per_atom_update
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.scaler import Moments, Scaler, make_scaler
+from dksvd.sparse.dictionary import Codes
 
 _USUAL_ROWS_PER_ATOM = 8  # with fewer, a dictionary learns its rows and not their class
 _ROWS_PER_NOISE_LENGTH = 14  # under --epsilon, an atom needs more rows the longer its noise is
 _FEATURES_PER_COEFFICIENT = 5  # with more coefficients, any class's atoms would fit any row
 _START_DISTANCE = 0.5  # of the first atoms from their class's mean
+# Only a row whose squared residual is so many times the last step's mean can be an outlier.
+_SUSPECT_RESIDUAL = 1.25
+_CURVE = "K-SVD residual"
 _START_BUDGET, WARM_UP_BUDGET = 0.03, 0.3  # beside 1 for a method's main stage
 
 
@@ -138,19 +142,25 @@ class ClassKSVD:
         rows = site.rows(state, "train").sample(rates, state.step)
         scaled, labels = rows.extracted(scaler), rows.labels
         sparsity = math.ceil(classifier.sparsity / self.sparsity_divisor)
+        codes = dictionary.code_own(scaled, labels, sparsity)
         if job.profile.drops_outliers and state.iteration >= self.repeats - self.screened:
-            kept = fits_own_class(classifier, scaled, labels, sparsity)
-            scaled, labels = scaled[kept], labels[kept]
+            # Asking the other classes about every row would take most of the step's time.
+            kept = codes.residual[:, 0] < _SUSPECT_RESIDUAL * state.curves.get(_CURVE, (0,))[-1]
+            kept[~kept] = fits_own_class(classifier, scaled[~kept], labels[~kept], sparsity)
+            scaled, codes = (
+                scaled[kept],
+                Codes(codes.index[kept], codes.value[kept], codes.residual[kept]),
+            )
         batch = Batch(
             dictionary,
             scaled,
-            dictionary.code_own(scaled, labels, sparsity),
+            codes,
             atom_layout("K-SVD", scaler, dictionary, sparsity),
             expected_rows=rates @ state[Census].counts,
             passes=self.repeats * rates.max(),
         )
         atoms, loss = yield from update_atoms(job, state, batch, self.step_size)
-        return state.having(classifier.replace(atoms=atoms)).charting("K-SVD residual", loss)
+        return state.having(classifier.replace(atoms=atoms)).charting(_CURVE, loss)
 
     def stage(self, state: State, budget: float = 1.0) -> Stage:
         classifier = state.get(DictionaryClassifier)

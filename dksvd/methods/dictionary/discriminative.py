@@ -20,6 +20,7 @@ from dksvd.engine.stage import Stage, Summing
 from dksvd.engine.state import Census, State
 from dksvd.methods.dictionary.block_update import USAGE_SHARE, Batch, count_usage
 from dksvd.methods.dictionary.class_dictionaries import class_rates, skip_update
+from dksvd.methods.dictionary.contenders import code_contenders
 from dksvd.methods.dictionary.layouts import atom_layout
 from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.methods.dictionary.outliers import within_logit_gap
@@ -30,7 +31,7 @@ from dksvd.sparse.dictionary import Codes, unit_rows
 
 _MARGIN = np.float32(2)  # in logits, so that rows near a boundary keep pushing it away
 _MIN_ERROR = 0.02  # a class whose probability is closer than this to right gets no gradient
-_ADAM_DECAY, _ADAM_SQUARE_DECAY = 0.8, 0.9  # shorter memories than usual, for short runs
+_ADAM_SQUARE_DECAY = 0.9  # a shorter memory than usual, for short runs
 # The metric has far fewer entries on its diagonal than off it, so those can move further.
 _DIAGONAL_RATE, _OFF_DIAGONAL_RATE, _MAX_DIAGONAL_CHANGE = 0.6, 0.12, 0.3
 # A hard row has a gradient for much of the run, and the wider the rows, the better an average of
@@ -58,6 +59,7 @@ class Schedule:
     steps: int
     batch_rows: float  # in the whole federation
     learning_rate: float
+    momentum: float
     inverse_temperature: float
     all_steps: int  # with those of the run's other schedules, which sizes the noise
     max_logit_gap: float = np.inf  # a row whose class trails by more is an outlier
@@ -77,16 +79,17 @@ def refine(job: DictionaryMethod, schedule: Schedule, site: Site, state: State) 
     rates = class_rates(state, classifier.sizes, schedule.batch_rows)
     rows = site.rows(state, schedule.part).sample(rates, state.step)
     scaled = scaler.apply_metric(rows.extracted(optimiser.plain_scaler))
+    classes, codes = code_contenders(classifier, scaled, rows.labels, classifier.sparsity)
     batch = Batch(
         dictionary,
         scaled,
-        dictionary.code(scaled, classifier.sparsity),
+        codes,
         atom_layout("refining", scaler, dictionary, classifier.sparsity),
         expected_rows=rates @ state[Census].counts,
         passes=schedule.all_steps * rates.max(),
     )
 
-    weight, wrong = _weigh(job, batch.codes, rows.labels, rates, schedule)
+    weight, wrong = _weigh(job, codes, classes, rows.labels, rates, schedule)
     usage = yield from count_usage(job, batch, weight != 0, wrong)
     updated = np.flatnonzero(usage.supported)
     values = dictionary.gradient(scaled, batch.codes, weight)[updated]
@@ -110,7 +113,7 @@ def refine(job: DictionaryMethod, schedule: Schedule, site: Site, state: State) 
     gradient = np.zeros_like(atoms)
     gradient[updated] = total.values[: len(updated)]
     rate = schedule.learning_rate * (1 - state.iteration / schedule.steps)
-    moved, adam = _adam(optimiser.atoms, gradient, rate)
+    moved, adam = _adam(optimiser.atoms, gradient, rate, schedule.momentum)
     moved += atoms
     classifier, optimiser = (
         classifier.replace(atoms=unit_rows(moved)),
@@ -118,27 +121,34 @@ def refine(job: DictionaryMethod, schedule: Schedule, site: Site, state: State) 
     )
     if with_metric:
         gradient = total.values[len(updated) :]
-        classifier, adam = _update_metric(classifier, optimiser.metric, gradient, rate)
+        classifier, adam = _update_metric(
+            classifier, optimiser.metric, gradient, rate, schedule.momentum
+        )
         optimiser = optimiser.replace(metric=adam)
     return state.having(classifier, optimiser).charting("training error", usage.loss)
 
 
 def _weigh(
-    job: DictionaryMethod, codes: Codes, labels: np.ndarray, rates: np.ndarray, schedule: Schedule
+    job: DictionaryMethod,
+    codes: Codes,
+    classes: np.ndarray,
+    labels: np.ndarray,
+    rates: np.ndarray,
+    schedule: Schedule,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each residual's weight in the gradient, clipped to length one a row; and the wrong rows."""
     residual = codes.residual + RESIDUAL_FLOOR
-    truth = labels[:, None] == np.arange(len(rates))
+    truth = labels[:, None] == classes
     # Rare classes are sampled more often. Adding that to the logits keeps it out of the scores.
     log_rates = np.log(rates, out=np.full(len(rates), NEVER), where=rates > 0).astype(np.float32)
-    logits = log_rates - np.float32(schedule.inverse_temperature) * np.log(residual)
+    logits = log_rates[classes] - np.float32(schedule.inverse_temperature) * np.log(residual)
     error = truth - softmax(logits - _MARGIN * truth, axis=1)
     weight = np.where(np.abs(error) > _MIN_ERROR, error / residual, 0)
     if job.profile.drops_outliers:
-        weight[~within_logit_gap(logits, labels, schedule.max_logit_gap)] = 0
+        weight[~within_logit_gap(logits, truth, schedule.max_logit_gap)] = 0
     squares = np.einsum("rcs,rcs->rc", codes.value, codes.value)
     weight *= clip_factors(np.sqrt((weight**2 * squares * residual).sum(axis=1)), 1)[:, None]
-    return weight, logits.argmax(axis=1) != labels
+    return weight, logits.argmax(axis=1) != truth.argmax(axis=1)
 
 
 def _metric_gradient(batch: Batch, weight: np.ndarray) -> np.ndarray:
@@ -150,19 +160,25 @@ def _metric_gradient(batch: Batch, weight: np.ndarray) -> np.ndarray:
     return -(residuals * own[:, None]).T @ residuals
 
 
-def _adam(before: Adam | None, gradient: np.ndarray, rate: float) -> tuple[np.ndarray, Adam]:
+def _adam(
+    before: Adam | None, gradient: np.ndarray, rate: float, momentum: float
+) -> tuple[np.ndarray, Adam]:
     """How far to move each vector: by about rate, or less if its gradient is under one row's."""
-    mean = gradient * np.float32(1 - _ADAM_DECAY)
+    mean = gradient * np.float32(1 - momentum)
     square = np.einsum("ij,ij->i", gradient, gradient)
     if before:
-        mean += before.mean * np.float32(_ADAM_DECAY)
+        mean += before.mean * np.float32(momentum)
         decayed = square + _ADAM_SQUARE_DECAY * (before.mean_square - square)
         square = np.where(before.mean_square > 0, decayed, square)
     return mean * (rate / (np.sqrt(square) + 1))[:, None], Adam(mean=mean, mean_square=square)
 
 
 def _update_metric(
-    classifier: DictionaryClassifier, before: Adam | None, gradient: np.ndarray, rate: float
+    classifier: DictionaryClassifier,
+    before: Adam | None,
+    gradient: np.ndarray,
+    rate: float,
+    momentum: float,
 ) -> tuple[DictionaryClassifier, Adam]:
     """Change the metric, and carry the atoms along with the rows."""
     scaler, features = classifier.extractor, classifier.extractor.inputs
@@ -170,7 +186,7 @@ def _update_metric(
     gradient = gradient[:features, :features].astype(np.float32)
     gradient = (gradient + gradient.T) / 2 - identity * np.trace(gradient) / features
     parts = np.stack([gradient * identity, gradient * (1 - identity)]).reshape(2, -1)
-    move, adam = _adam(before, parts, rate * math.sqrt(features))
+    move, adam = _adam(before, parts, rate * math.sqrt(features), momentum)
     diagonal, others = move.reshape(2, features, features)
     diagonal = np.clip(_DIAGONAL_RATE * diagonal, -_MAX_DIAGONAL_CHANGE, _MAX_DIAGONAL_CHANGE)
     change = identity + diagonal + _OFF_DIAGONAL_RATE * others

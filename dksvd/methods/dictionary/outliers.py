@@ -7,6 +7,7 @@ only the row and the shared classifier, so leaving rows out raises no sum's sens
 
 import numpy as np
 
+from dksvd.methods.dictionary.contenders import code_contenders
 from dksvd.models.dictionary import DictionaryClassifier
 
 # This is low enough to catch wrong labels in many features, where all residuals are large.
@@ -18,16 +19,18 @@ _RESIDUAL_OFFSET = 0.1
 _MAX_RIVAL_SIZE_RATIO = 2
 
 
-def within_logit_gap(logits: np.ndarray, labels: np.ndarray, max_gap: float) -> np.ndarray:
+def within_logit_gap(logits: np.ndarray, truth: np.ndarray, max_gap: float) -> np.ndarray:
     """Whether each row's own class is near enough to the best one for its gradient to count."""
-    return logits.max(axis=1) - logits[np.arange(len(labels)), labels] < max_gap
+    return logits.max(axis=1) - logits.max(axis=1, where=truth, initial=-np.inf) < max_gap
 
 
 def fits_own_class(
     classifier: DictionaryClassifier, rows: np.ndarray, labels: np.ndarray, sparsity: int
 ) -> np.ndarray:
     """Whether each scaled row's squared residual under its own class is near the least."""
-    residuals = classifier.dictionary.squared_residuals(rows, sparsity) + _RESIDUAL_OFFSET
-    rivals = classifier.sizes <= _MAX_RIVAL_SIZE_RATIO * classifier.sizes[labels, None]
+    classes, codes = code_contenders(classifier, rows, labels, sparsity)
+    residuals = codes.residual + _RESIDUAL_OFFSET
+    rivals = classifier.sizes[classes] <= _MAX_RIVAL_SIZE_RATIO * classifier.sizes[labels, None]
     least = residuals.min(axis=1, where=rivals, initial=np.inf)
-    return residuals[np.arange(len(labels)), labels] < _MAX_RESIDUAL_RATIO * least
+    own = residuals.max(axis=1, where=classes == labels[:, None], initial=0)
+    return own < _MAX_RESIDUAL_RATIO * least

@@ -37,7 +37,11 @@ _WARMUP, _WARMUP_SPARSITY_DIVISOR = 6, 4
 # More rows need more steps to be seen. Fewer than 90 leave the rate too little time to fall.
 _STEPS_PER_ROOT_OF_ROWS, _STEPS_RANGE = 0.4, (90, 200)
 _BATCH_ROWS, _BATCH_ROWS_PER_ATOM = 4096, 2  # enough for most atoms to have their support
-_LEARNING_RATE = 0.2
+_LEARNING_RATE, _MOMENTUM = 0.2, 0.8  # a shorter memory than Adam's usual one, for short runs
+# Each step costs round trips. Where the rows still make several batches, the batch and the learning
+# rate grow by up to this factor. It stops short of a rate of 0.55, at which the error jumps.
+_MIN_BATCHES, _MAX_GROWTH = 4, 2
+_STEP_SAVING_POWER, _WARMUP_SAVING_POWER = 1.5, 0.5  # the steps fall by these powers of the growth
 # In more features the classes' residuals lie closer together, so they need a steeper softmax.
 _INVERSE_TEMPERATURE_PER_OCTAVE, _INVERSE_TEMPERATURE_RANGE = 1.5, (8, 12)
 _MAX_METRIC_FEATURES = 128  # the metric has features² values, which are summed at each step
@@ -52,7 +56,7 @@ _PRIVATE_STEPS, _PRIVATE_INVERSE_TEMPERATURE = 20, 8.0
 _CROWDED_PENALTY_TIMES_FEATURES, _CROWDED_MAX_PENALTY = 6, 0.3
 _CROWDED_INVERSE_TEMPERATURE_PER_PENALTY, _CROWDED_MAX_LOGIT_GAP = 55, 15.0
 # An atom moves only if enough hard rows use it, and such narrow rows cost little.
-_CROWDED_ROWS_PER_ATOM, _CROWDED_MAX_BATCH_ROWS = 8, 16_384
+_CROWDED_ROWS_PER_ATOM, _CROWDED_MAX_BATCH_ROWS = 8, 10_240
 
 # Validation rows above this share are too many to lose, so they join a last third of the steps.
 # Those steps are gentle and keep the metric, so that the calibration still holds afterwards.
@@ -78,9 +82,11 @@ class Refined(DictionaryMethod):
             part="learning",
             learns_metric=False,
         )
-        warmup = _WARMUP if self.warmup is None else self.warmup
+        growth = whole.learning_rate / _LEARNING_RATE
+        usual = round(_WARMUP / growth**_WARMUP_SAVING_POWER)
+        warmup = usual if self.warmup is None else self.warmup
         divisor = class_dictionaries.safe_divisor(self, state, _WARMUP_SPARSITY_DIVISOR)
-        warm_up = ClassKSVD(self, warmup, 2 * whole.batch_rows, divisor, screened=warmup)
+        warm_up = ClassKSVD(self, warmup, 2 * whole.batch_rows / growth, divisor, screened=warmup)
         return [
             class_dictionaries.start_stage(self, self._shape),
             warm_up.stage(state, WARM_UP_BUDGET),
@@ -121,7 +127,6 @@ class Refined(DictionaryMethod):
     def _schedule(self, state: State) -> Schedule:
         features, rows = len(state[Moments].mean), state[Census].training.sum()
         steps = int(np.clip(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(rows), *_STEPS_RANGE))
-        steps = steps if self.iterations is None else self.iterations
         atoms = len(found.atoms) if (found := state.get(DictionaryClassifier)) else 0
         batch, gap = max(_BATCH_ROWS, _BATCH_ROWS_PER_ATOM * atoms), _MAX_LOGIT_GAP
         beta = _INVERSE_TEMPERATURE_PER_OCTAVE * math.log2(features)
@@ -131,10 +136,15 @@ class Refined(DictionaryMethod):
             batch = max(batch, min(_CROWDED_ROWS_PER_ATOM * atoms, _CROWDED_MAX_BATCH_ROWS))
             beta = max(beta, _CROWDED_INVERSE_TEMPERATURE_PER_PENALTY * self._code_penalty(state))
             gap = _CROWDED_MAX_LOGIT_GAP
+        growth = min(rows / _MIN_BATCHES, batch_limit(features)) / batch
+        growth = float(np.clip(growth, 1, _MAX_GROWTH))
+        steps = int(steps / growth**_STEP_SAVING_POWER)
+        steps = steps if self.iterations is None else self.iterations
         return Schedule(
             steps,
-            batch_rows=min(batch, batch_limit(features)),
-            learning_rate=_LEARNING_RATE,
+            batch_rows=min(growth * batch, batch_limit(features)),
+            learning_rate=growth * _LEARNING_RATE,
+            momentum=_MOMENTUM**growth,
             inverse_temperature=beta,
             all_steps=steps,
             max_logit_gap=gap,
@@ -144,7 +154,7 @@ class Refined(DictionaryMethod):
     def _private_schedule(self, state: State) -> Schedule:
         steps = _PRIVATE_STEPS if self.iterations is None else self.iterations
         rows = batch_limit(len(state[Moments].mean))
-        return Schedule(steps, rows, _LEARNING_RATE, _PRIVATE_INVERSE_TEMPERATURE, all_steps=steps)
+        return Schedule(steps, rows, _LEARNING_RATE, _MOMENTUM, _PRIVATE_INVERSE_TEMPERATURE, steps)
 
 
 def _reuses_validation_rows(state: State) -> bool:

@@ -1,0 +1,72 @@
+"""Among many classes, a training step codes each row only under those that could claim it.
+
+Coding a row under every class is nearly all the work of such a step, and the classes that fit it
+badly get no gradient. They are ranked by ridge regression on all of a class's atoms, which takes
+one matrix product. The choice reads only the row and the shared atoms, so it raises no sensitivity.
+Prediction still asks every class.
+"""
+
+import numpy as np
+
+from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.sparse.compiling import kernel
+from dksvd.sparse.dictionary import Codes
+from dksvd.sparse.threads import map_blocks
+
+_CONTENDERS = 16  # for each row, with its own class
+_MAX_PLAIN_CLASSES = 32  # up to so many, ranking the classes would save little
+# With less, a class of many atoms would explain all of any row that has few features.
+_RIDGE_PENALTY = 0.04
+_BLOCK_VALUES = 2**18  # products that stay in a core's cache
+
+
+def code_contenders(
+    classifier: DictionaryClassifier, rows: np.ndarray, labels: np.ndarray, sparsity: int
+) -> tuple[np.ndarray, Codes]:
+    """The classes (rows, contenders), each row's own among them, and its codes under those."""
+    if np.count_nonzero(classifier.sizes) <= _MAX_PLAIN_CLASSES:
+        every = np.broadcast_to(np.arange(classifier.classes), (len(rows), classifier.classes))
+        return every, classifier.dictionary.code(rows, sparsity)
+    classes, axes = np.empty((len(rows), _CONTENDERS), np.int64), _ridge_axes(classifier)
+    classes[:, 0] = labels
+    floors = np.where(classifier.sizes > 0, 0, -np.inf).astype(np.float32)
+
+    def work(part: slice) -> None:
+        _rank(rows[part] @ axes, floors, classes[part])
+
+    map_blocks(work, len(rows), max(64, _BLOCK_VALUES // axes.shape[1]))
+    return classes, classifier.dictionary.code_own(rows, classes, sparsity)
+
+
+def _ridge_axes(classifier: DictionaryClassifier) -> np.ndarray:
+    """(features, places · classes). A row's squares along a class's axes are what it explains."""
+    sizes, width = classifier.sizes, classifier.atoms.shape[1]
+    atoms = np.zeros((len(sizes), sizes.max(), width), np.float32)
+    atoms[np.arange(sizes.max()) < sizes[:, None]] = classifier.atoms
+    gram = atoms @ atoms.transpose(0, 2, 1) + _RIDGE_PENALTY * np.eye(sizes.max(), dtype=np.float32)
+    axes = np.linalg.inv(np.linalg.cholesky(gram)) @ atoms
+    return np.ascontiguousarray(axes.transpose(2, 1, 0)).reshape(width, -1)
+
+
+@kernel
+def _rank(products: np.ndarray, floors: np.ndarray, classes: np.ndarray) -> None:
+    """After each row's own class, list the others that explain most of it."""
+    count, last = len(floors), classes.shape[1] - 1
+    explained, best = np.empty(count, np.float32), np.empty(last + 1, np.float32)
+    for row in range(len(products)):
+        for group in range(count):
+            explained[group] = floors[group]
+        for start in range(0, products.shape[1], count):
+            along = products[row, start : start + count]
+            for group in range(count):
+                explained[group] += along[group] * along[group]
+        explained[classes[row, 0]] = -1
+        for place in range(1, last + 1):  # every place holds a class, even after a NaN
+            best[place], classes[row, place] = -1, classes[row, 0]
+        for group in range(count):
+            if explained[group] > best[last]:
+                place = last
+                while place > 1 and explained[group] > best[place - 1]:
+                    best[place], classes[row, place] = best[place - 1], classes[row, place - 1]
+                    place -= 1
+                best[place], classes[row, place] = explained[group], group
