@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, dictionaries, flower, operation, reading, training
+from benchmarks import accuracy, dictionaries, evidence, flower, operation, reading, training
 from benchmarks.measuring import Setup
 
 TABLES = {
@@ -19,6 +19,7 @@ TABLES = {
         *(training.paper, training.images, training.prediction, training.epsilon),
         *(flower.flower, flower.flower_unlimited),
         *(accuracy.tables, accuracy.large_data, accuracy.canaries),
+        *(evidence.intervals, evidence.heart_sites, evidence.heart_flamby),
         reading.reading,
         *(operation.start_up, operation.sizes, operation.federations),
         *(operation.latency, operation.faults),

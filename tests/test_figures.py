@@ -21,7 +21,7 @@ from dksvd.simulation.federation import local_tables
 from dksvd_cli.main import main
 from tests.samples import QUICK, clinic
 
-DEFAULT_NOISE, PRIVATE_NOISE = 1.15, 17  # at four sites; the latter is that of training at ε = 3
+DEFAULT_NOISE, PRIVATE_NOISE = 1.15, 17  # at four sites; the latter is that of --group at ε = 3
 
 
 def calibrated(random, rows, shares=(0.5, 0.5), distance=1.3):

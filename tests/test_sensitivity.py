@@ -24,6 +24,7 @@ from tests.samples import QUICK, blobs, digits, stripes
 ROWS_TRIED = 12  # the first of each table: its odd rows, and some usual ones
 COUNTERS = "step", "stage", "iteration", "spent"  # the trainer's, not the step's
 MANY = ",".join(map(str, range(34)))  # enough classes for a row to be coded under some only
+SET_UP = "names", "counting"  # the stages that every row is in
 SHORT = {"warmup": 2, "iterations": 3}
 
 
@@ -210,6 +211,16 @@ def test_the_sums_of_a_run_together_keep_to_epsilon(method, make_table, colluder
     assert 0.5 < share_spent(record_run(make_table(), job, monkeypatch), job) <= 1 + 1e-9
 
 
+@pytest.mark.parametrize("method", ["auto", "refined", "trees"])
+def test_a_test_row_is_in_no_sum_of_training(method, monkeypatch):
+    job = make_job(method=method, epsilon=8, classes="0,1,2", test_share=0.5, iterations=2)
+    reached = bounded_moves(mixed_table(), job, monkeypatch)
+    moved = [key for key, move in reached.items() if isinstance(key, tuple) and move]
+    tested = {row for stage, row in moved if stage == "evaluation"}
+    trained = {row for stage, row in moved if stage not in (*SET_UP, "evaluation")}
+    assert tested and trained and not tested & trained
+
+
 def study(kind, table, **settings):
     """A job, and the model that it evaluates."""
     settings |= {"classes": "0,1,2"}
@@ -238,7 +249,14 @@ def test_all_parts_of_a_study_together_keep_to_epsilon(kind, monkeypatch):
 
 
 def share_spent(steps, job):
-    """Of the budget, worked out from the noise that the sums had."""
+    """Of the budget, by the rows that spend most, worked out from the noise that the sums had."""
+    if steps[-1].stage.unused_rows:
+        counted = [step for step in steps if step.stage.name in SET_UP]
+        return max(_spent(steps[:-1], job), _spent([*counted, steps[-1]], job))
+    return _spent(steps, job)
+
+
+def _spent(steps, job):
     sums = [pair for step in steps for pair in zip(step.releases, step.sums, strict=True)]
     left = (3 - job.colluders) / 3  # of the noise's variance, once colluders take out their own
     spent = 0

@@ -30,6 +30,9 @@ class Stage:
     sums: int = 1  # in each step, for the estimate of a run's length
     # After a dropout, the state to go on from without this step. None if it cannot be missed.
     skip: Callable[[State], State] | None = None
+    # It sums only rows that no stage has summed since the census, so it may spend all that the
+    # census left, whatever the other rows have spent. This is parallel composition.
+    unused_rows: bool = False
 
 
 def local_stage(name: str, change: Callable[[State], State]) -> Stage:

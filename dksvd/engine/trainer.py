@@ -40,6 +40,8 @@ class Trainer:
     @property
     def spent(self) -> float:
         """The share of the privacy budget that is gone once the present step is done."""
+        if self.stage.unused_rows:
+            return max(self.state.spent, 1.0)
         return self.state.spent + self.stage.budget / self.stage.repeats
 
     @property

@@ -38,11 +38,13 @@ def bounded(value: float, rows: float, noise: float) -> Estimate | None:
 
 def share(hits: float, misses: float, hit_noise: float, miss_noise: float) -> Estimate | None:
     """hits / (hits + misses), given the standard deviation of the noise in each."""
-    rows = hits + misses
-    if rows < max(1, MIN_ROWS_PER_NOISE * math.hypot(hit_noise, miss_noise)):
+    rows, row_noise = hits + misses, math.hypot(hit_noise, miss_noise)
+    if rows < max(1, MIN_ROWS_PER_NOISE * row_noise):
         return None
     value = hits / rows
-    return bounded(value, rows, math.hypot((1 - value) * hit_noise, value * miss_noise) / rows)
+    # The noise may have added rows, which would make its own effect seem smaller.
+    noise = math.hypot((1 - value) * hit_noise, value * miss_noise) / (rows - row_noise)
+    return bounded(value, rows, noise)
 
 
 def mean_share(shares: list[Estimate]) -> Estimate:
@@ -60,8 +62,8 @@ def mean_share(shares: list[Estimate]) -> Estimate:
 
 def auroc(counts: np.ndarray, noise: float, spread: np.ndarray | float) -> Estimate | None:
     """From (2, bins) rows by class and rising score, each count with this much noise."""
-    rows = counts.sum(axis=1, keepdims=True)
-    if rows.min() < max(1, MIN_ROWS_PER_NOISE * noise * math.sqrt(counts.shape[1])):
+    rows, row_noise = counts.sum(axis=1, keepdims=True), noise * math.sqrt(counts.shape[1])
+    if rows.min() < max(1, (MIN_ROWS_PER_NOISE + 1) * row_noise):
         return None
     below = (counts.cumsum(axis=1) - counts / 2) / rows
     tied = float(np.clip(counts[1] @ below[0] / rows[1, 0], 0, 1))  # a shared bin counts half
@@ -72,7 +74,7 @@ def auroc(counts: np.ndarray, noise: float, spread: np.ndarray | float) -> Estim
     variance, fewest = float((influence**2 * counts).sum()), float(rows.min())
     # As many rows as would give a share this variance. Near 1, DeLong's own is too small.
     effective = min(tied * (1 - tied) / variance, 3 * fewest) if variance > 1e-15 else fewest
-    area_noise = noise * float(np.linalg.norm(influence))
+    area_noise = noise * float(np.linalg.norm(influence)) / (1 - row_noise / fewest)
     # Rows in one bin may or may not have equal scores, so the interval covers both readings.
     ends = [bounded(reading, effective, area_noise) for reading in (tied, area, smooth)]
     if not (found := [end for end in ends if end]):

@@ -19,7 +19,7 @@ from dksvd.steps import census, columns, consistency, evaluation, explaining, im
 
 # Shares of the privacy budget. The method gets what is left.
 _NAMES, _COUNTS, _MOMENTS, _IMAGE_FEATURES = 0.01, 0.005, 0.08, 0.15
-_CONSISTENCY, _EXPLANATION, _EVALUATION = 0.005, 0.01, 0.04
+_CONSISTENCY, _EXPLANATION, _GROUP_TEST = 0.005, 0.01, 0.04
 
 
 def first_state(job: Method, agreed: Columns) -> State:
@@ -46,10 +46,16 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
     if state.get(Moments):
         parts.append((_CONSISTENCY, [consistency.STAGE]))
         last = [(_EXPLANATION, [explaining.STAGE])] if explaining.wanted(state) else []
-        last.append((_EVALUATION, [evaluation.STAGE]))
-        left = 1 - sum(share for share, _ in parts + last)
+        left = 1 - _test_share(job) - sum(share for share, _ in parts + last)
+        test = replace(evaluation.STAGE, unused_rows=not _test_share(job))
         parts += [(left, job.stages(state)), *last]
+        parts.append((_test_share(job) or 1 - _NAMES - _COUNTS, [test]))
     return budgeted(parts)
+
+
+def _test_share(job: Method) -> float:
+    """What evaluation takes from training's budget. A group may be in a site's test file too."""
+    return 0.0 if job.group is None else _GROUP_TEST
 
 
 def _training_stages(job: Method, state: State, for_fold: bool) -> list[Stage]:
@@ -57,7 +63,7 @@ def _training_stages(job: Method, state: State, for_fold: bool) -> list[Stage]:
     shared = [vocabulary.STAGE, evaluation.STAGE, *[consistency.STAGE, explaining.STAGE] * for_fold]
     dropped = {stage.name for stage in shared}
     return [
-        replace(stage, budget=stage.budget / (1 - _NAMES - _EVALUATION))
+        replace(stage, budget=stage.budget / (1 - _NAMES - _test_share(job)))
         for stage in plan_stages(job, state)
         if stage.name not in dropped
     ]
