@@ -36,6 +36,11 @@ class Columns(Record):
         return range(len(self.numbers) - width, len(self.numbers))
 
     @property
+    def pretrained(self) -> Encoder | None:
+        """The encoder, unless it only resizes images."""
+        return self.encoder if self.encoder and self.encoder.sha256 else None
+
+    @property
     def ordinary_numbers(self) -> tuple[str, ...]:
         return self.numbers[: self.encoded.start]
 

@@ -87,6 +87,7 @@ class Auto(Refined):
             return Choice.DENSE
         columns = len(quantiles.present) + sum(map(bool, state.encoding.categories))
         measured = quantiles.present.sum() >= _MIN_MEASURED_SHARE * columns
+        measured |= bool(state.encoding.columns.pretrained) and not self.epsilon
         if self.epsilon:
             return Choice.MEASUREMENTS if measured and census.learned.sum() > 2 else Choice.NOISY
         return Choice.MEASUREMENTS if measured else Choice.MIXED

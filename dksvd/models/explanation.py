@@ -61,8 +61,11 @@ class Explanation(Tagged):
 def column_spans(encoding: Encoding) -> dict[str, slice]:
     """The features of each column. A text column without categories has none, and is left out."""
     columns = encoding.columns
-    widths = [1] * len(columns.numbers) + [*map(len, encoding.categories)]
-    spans = zip((*columns.numbers, *columns.texts), accumulate(widths), widths, strict=True)
+    names, widths = [*columns.numbers], [1] * len(columns.numbers)
+    if encoder := columns.pretrained:  # Its features mean something only together.
+        names[-encoder.width :], widths[-encoder.width :] = [encoder.column], [encoder.width]
+    widths += map(len, encoding.categories)
+    spans = zip((*names, *columns.texts), accumulate(widths), widths, strict=True)
     return {name: slice(end - width, end) for name, end, width in spans if width}
 
 

@@ -236,12 +236,13 @@ def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model
 def _ranges(state: State) -> Ranges:
     """An encoder's features have no unit that could be wrong, so any value of theirs is usual."""
     ranges = Ranges.of(state[Moments], state.get(Quantiles))
-    columns, endless = state.encoding.columns, np.finfo(np.float32).max
-    encoded = np.arange(len(columns.numbers)) >= columns.encoded.start
-    low, high, hidden = (own[: len(encoded)] for own in (ranges.low, ranges.high, ranges.hidden))
-    return Ranges(
-        low=np.where(encoded, -endless, low), high=np.where(encoded, endless, high), hidden=hidden
-    )
+    encoded, endless = state.encoding.columns.encoded, np.finfo(np.float32).max
+
+    def ending(values: np.ndarray, last: float) -> np.ndarray:
+        return np.append(values[: encoded.start], np.full(len(encoded), last))
+
+    low, high = ending(ranges.low, -endless), ending(ranges.high, endless)
+    return Ranges(low=low, high=high, hidden=ending(ranges.hidden, 0))
 
 
 def load_model(path: str | Path, encoder: str | Path | None = None) -> Model:

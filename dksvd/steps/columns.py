@@ -26,7 +26,7 @@ _MIN_UNIT_VARIANCE = 0.01  # Noise can make the mean seem as long as the rows.
 
 def describe_columns(site: Site, state: State, as_table: bool = False) -> Summing[State]:
     encoding, census = state.encoding, state[Census]
-    if (encoder := encoding.columns.encoder) and encoder.sha256:
+    if encoding.columns.pretrained:
         return (yield from _describe_with_encoder(site, state))
     is_table = as_table or bool(encoding.columns.texts)
     may_be_signal = encoding.width >= MIN_SIGNAL_COLUMNS and not is_table
@@ -38,7 +38,7 @@ def describe_columns(site: Site, state: State, as_table: bool = False) -> Summin
     expected, share = census.learning.sum() * rate, 1.0
     if may_be_signal:
         found = yield from spending(_TRIAL_SHARE, moments.measure(values, expected))
-        if encoder or likely_scaling(found) != "standard":
+        if encoding.columns.encoder or likely_scaling(found) != "standard":
             return state.having(found)
         share -= _TRIAL_SHARE
     splits = PRIVATE_SPLITS if site.job.epsilon else SPLITS
@@ -50,7 +50,7 @@ TABLE_STAGE = Stage("quantiles", partial(describe_columns, as_table=True), sums=
 
 
 def _describe_with_encoder(site: Site, state: State) -> Summing[State]:
-    """The state gets no Quantiles, so every method takes the whole row as a signal."""
+    """Alone, the features are a signal. Other columns are a table, and only they get Quantiles."""
     encoding, census = state.encoding, state[Census]
     start, end = encoding.columns.encoded.start, encoding.columns.encoded.stop
     rate = min(1.0, batch_limit(encoding.width) / census.counts.sum())
@@ -68,7 +68,7 @@ def _describe_with_encoder(site: Site, state: State) -> Summing[State]:
         name: np.insert(getattr(ordinary, name), start, getattr(encoded, name))
         for name in ("mean", "std", "present")
     }
-    return state.replace(notes=table.notes).having(ordinary.replace(**joined, encoded=(start, end)))
+    return table.having(ordinary.replace(**joined, encoded=(start, end)))
 
 
 def measure_unit_rows(values: np.ndarray, rows: float) -> Summing[Moments]:

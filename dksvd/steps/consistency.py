@@ -41,7 +41,7 @@ def compare_sites(site: Site, state: State) -> Summing[State]:
     rows = site.rows(state, "learning").sample(rate, state.step)
     names = ["the length of a row"]
     if state.get(Quantiles):
-        names = [f"column {name!r}" for name in encoding.columns.numbers]
+        names = [f"column {name!r}" for name in encoding.columns.ordinary_numbers]
     odd_label, alike = False, True
     if encoding.classes:
         odd_label, alike = yield from _compare_classes(site, state, rows)

@@ -57,12 +57,16 @@ STAGE = Stage("explanation", explain, skip=lambda state: state)
 
 def _typical(state: State) -> np.ndarray:
     typical = state[Moments].mean.astype(float)
-    numbers = len(state.encoding.columns.numbers)
     if quantiles := state.get(Quantiles):
-        typical[:numbers] = quantiles.at([0.5])[:, 0]
-    for span in [*column_spans(state.encoding).values()][numbers:]:
+        typical[: len(quantiles.values)] = quantiles.at([0.5])[:, 0]
+    for span in _category_spans(state):
         typical[span] = np.arange(span.stop - span.start) == typical[span].argmax()
     return typical
+
+
+def _category_spans(state: State) -> list[slice]:
+    numbers = len(state.encoding.columns.numbers)
+    return [span for span in column_spans(state.encoding).values() if span.start >= numbers]
 
 
 def _effects(site: Site, state: State, ensemble: Ensemble, names: list[str]) -> Iterator[Effect]:
@@ -74,6 +78,8 @@ def _effects(site: Site, state: State, ensemble: Ensemble, names: list[str]) -> 
     shown = learned[1:] if len(learned) == 2 else learned
     for name in filter(spans.__contains__, names):
         span, own = spans[name], categories.get(name, ())
+        if span.start in encoding.columns.encoded:  # A text or an image has no curve.
+            continue
         values = np.zeros(0) if own else np.unique(quantiles.at(_LEVELS)[span.start])
         points = np.eye(len(own)) if own else values[:, None]
         points = np.vstack([points, typical[span] * np.nan, typical[span]])
@@ -97,8 +103,9 @@ def _background(state: State, random: np.random.Generator) -> np.ndarray:
     """A Latin hypercube of each column's distribution."""
     levels = (np.arange(_BACKGROUND_ROWS) + 0.5) / _BACKGROUND_ROWS
     numbers = state[Quantiles].at(levels)
-    parts = [random.permuted(numbers, axis=1).T]
-    for span in [*column_spans(state.encoding).values()][len(numbers) :]:
+    encoded = np.tile(state[Moments].mean[state.encoding.columns.encoded], (len(levels), 1))
+    parts = [random.permuted(numbers, axis=1).T, encoded]
+    for span in _category_spans(state):
         below = np.cumsum(state[Moments].mean[span].clip(0))
         drawn = np.searchsorted(below, random.permutation(levels) * below[-1])
         parts.append(np.eye(len(below))[drawn])

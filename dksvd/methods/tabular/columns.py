@@ -46,15 +46,19 @@ def thinned(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def describe_columns(state: State) -> list[Column]:
+    """An encoded column has neither a sample nor shares."""
     counts, none = state[ColumnCounts], np.zeros(0)
     if quantiles := state.get(Quantiles):
         samples = quantiles.at(_LEVELS)
     else:
         moments, numbers = state[Moments], _numbers(state)
         samples = moments.mean[:numbers, None] + moments.std[:numbers, None] * ndtri(_LEVELS)
-    shares = np.append(np.zeros(len(samples)), counts.categories / counts.rows)
+    shares = np.append(np.zeros(_numbers(state)), counts.categories / counts.rows)
+    columns = state.encoding.columns
     return [
-        Column(name, span.start, missing, samples[span.start], none)
+        Column(name, span.start, missing, none, none)
+        if columns.pretrained and span.start in columns.encoded
+        else Column(name, span.start, missing, samples[span.start], none)
         if span.start < len(samples)
         else Column(name, span.start, missing, none, shares[span])
         for (name, span), missing in zip(

@@ -16,6 +16,7 @@ from dksvd.models.scaler import Moments, likely_scaling, make_scaler
 # A straight line is cut off so many standard deviations out, where a value is surely a mistake.
 _MAX_STANDARD_SCORE = 32
 _FENCE = 3  # interquartile ranges beyond a quartile, as Tukey has it
+_ENCODED_VARIANCE = 8  # of an encoder's features together, beside 1 for a number column
 _DENSE_CONSTANT = 0.25  # beside a usual row of length one
 
 
@@ -25,6 +26,7 @@ class Role(IntEnum):
     BEND = 2
     CATEGORY = 3
     MISSING = 4
+    ENCODED = 5
 
 
 class Design(Record):
@@ -56,7 +58,7 @@ def curved_design(state: State, columns: list[Column], knots: int) -> Design:
             if len(own) > 2:
                 features.append(_ramps(Role.BEND, column, own))
         features += [_categories(column, column.shares, centered=True), _missing(column)]
-    return _design(state, features)
+    return _design(state, [*features, _encoded(state)])
 
 
 def straight_design(state: State, columns: list[Column]) -> Design:
@@ -114,6 +116,16 @@ def _categories(column: Column, shares: np.ndarray, centered: bool) -> list[_Fea
         for at, share in enumerate(shares)
         if (square := share * (1 - share * centered)) > 0
     ]
+
+
+def _encoded(state: State) -> list[_Feature]:
+    """A line for each of an encoder's features, which lie between −1 and 1."""
+    moments, places = state[Moments], state.encoding.columns.encoded
+    if not places or not (std := moments.std[places.start]):
+        return []
+    square = _ENCODED_VARIANCE / len(places)
+    gain = math.sqrt(square) / std
+    return [_Feature(Role.ENCODED, at, -1, 1, moments.mean[at], gain, 0, square) for at in places]
 
 
 def _missing(column: Column) -> list[_Feature]:

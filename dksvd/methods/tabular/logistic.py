@@ -34,6 +34,7 @@ _KNOTS_RANGE, _PRIVATE_KNOTS, _MAX_RAMPS = (6, 24), 8, 400
 
 # The first penalties are precisions: at 4, a column moves the log-odds by about a half.
 _PENALTIES = {Role.CONSTANT: 0.01, Role.LINE: 2, Role.BEND: 8, Role.CATEGORY: 4, Role.MISSING: 2}
+_PENALTIES[Role.ENCODED] = 0.5
 _DENSE_PENALTY = 0.02  # rows of length one need far larger weights
 _STRAIGHT_PENALTY = 0.01  # only so that a term which separates the classes stays finite
 
@@ -126,13 +127,15 @@ def _start_curved(job: Job, state: State) -> State:
     if state.get(Quantiles) is None:
         return _start(state, dense_design(state), _PENALTIES | {Role.LINE: _DENSE_PENALTY})
     knots = np.clip(np.cbrt(state[Census].training.sum()), *_KNOTS_RANGE)
-    numbers = max(1, len(state.encoding.columns.numbers))
+    numbers = max(1, len(state.encoding.columns.ordinary_numbers))
     knots = np.clip(_MAX_RAMPS / numbers, 2, _PRIVATE_KNOTS if job.epsilon else knots)
     design = curved_design(state, columns.describe_columns(state), int(knots))
     return _start(state, design, _PENALTIES)
 
 
 def _start_straight(state: State) -> State:
+    if encoder := state.encoding.columns.pretrained:
+        raise Refusal(f"--effects linear has no odds ratio for {encoder.column!r}: --ignore it")
     design = straight_design(state, columns.describe_columns(state))
     if design.extractor.width > MAX_HESSIAN_WIDTH:
         raise Refusal(

@@ -124,7 +124,11 @@ def _start(job: Job, state: State) -> State:
     rows, classes = state[Census].training.sum(), len(state[Census].counts)
     count = int(np.clip(rows / _ROWS_PER_BIN, *_BINS_RANGE))
     count = _COARSE_BINS if job.epsilon or state.get(Quantiles) is None else count
-    binned = [_binned(column, count, rows) for column in columns.describe_columns(state)]
+    # An encoder's features are left to the logistic regression, which does better with them.
+    described = (
+        own for own in columns.describe_columns(state) if own.sample.size + own.shares.size
+    )
+    binned = [_binned(column, count, rows) for column in described]
     # A column with one value could be split only by the noise.
     varied = [own for own in binned if own.size - (own.missing_bin != MISSING_BIN) > 1]
     inputs = state[Fit].design.extractor.inputs
