@@ -9,7 +9,16 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, dictionaries, evidence, flower, operation, reading, training
+from benchmarks import (
+    accuracy,
+    dictionaries,
+    encoders,
+    evidence,
+    flower,
+    operation,
+    reading,
+    training,
+)
 from benchmarks.measuring import Setup
 
 TABLES = {
@@ -21,6 +30,7 @@ TABLES = {
         *(accuracy.tables, accuracy.large_data, accuracy.canaries),
         *(evidence.intervals, evidence.heart_sites, evidence.heart_flamby),
         reading.reading,
+        *(encoders.intents, encoders.photographs, encoders.encoding),
         *(operation.start_up, operation.sizes, operation.federations),
         *(operation.latency, operation.faults),
     )

@@ -11,6 +11,7 @@ from coordinator.journal import Journal
 from dksvd.base.errors import DksvdError
 from dksvd.base.limits import WAIT_SECONDS
 from dksvd.engine.progress import OnProgress
+from dksvd.files.reading import Reading, pop_encoder_options
 from dksvd.methods import Method
 from dksvd.models.cohort import Cohort
 from dksvd.models.metrics import Evaluation
@@ -34,8 +35,9 @@ def describe(
     **settings: Any,
 ) -> Cohort:
     """The cohort table. settings are job options, such as label and epsilon."""
+    reading = pop_encoder_options(settings)
     job = make_any_job(**settings | {"method": "describe"})
-    cohort = _run(sites, job, b"", wait, on_progress, tell).cohort
+    cohort = _run(sites, reading, job, b"", wait, on_progress, tell).cohort
     assert cohort
     return cohort
 
@@ -51,9 +53,11 @@ def evaluate(
 ) -> Outcome:
     """Score a model on each site's own test rows, or on all its rows if it has none."""
     model = model if isinstance(model, Model) else load_model(model)
-    content = model.to_bytes()
+    content, reading = model.to_bytes(), pop_encoder_options(settings)
+    if model.encoding.columns.encoder and not isinstance(sites, str | PathLike):
+        reading = model.reading(**(reading.model_dump(exclude_unset=True) if reading else {}))
     job = validation_job(model, content, **settings)
-    outcome = _run(sites, job, content, wait, on_progress, tell)
+    outcome = _run(sites, reading, job, content, wait, on_progress, tell)
     if outcome.evaluation is None:
         raise DksvdError(
             "too few rows have one of the model's classes for any figure to stand out from the "
@@ -70,6 +74,7 @@ def evaluate(
 
 def _run(
     sites: Sites,
+    reading: Reading | None,
     job: Method,
     model: bytes,
     wait: float,
@@ -78,10 +83,15 @@ def _run(
 ) -> Outcome:
     if not isinstance(sites, str | PathLike):
         federation = LocalFederation(
-            local_tables(sites), job, lambda site, notice: tell(f"{site}: {notice}"), model=model
+            local_tables(sites, reading),
+            job,
+            lambda site, notice: tell(f"{site}: {notice}"),
+            model=model,
         )
         run, state = federation.finish(on_progress), federation.first.state
         return Outcome(None, run, state.get(Evaluation), state.notes, cohort=state.get(Cohort))
+    if reading:
+        raise DksvdError("running sites choose their own encoder: give it to `dksvd serve`")
     own = Folder(sites, COORDINATOR)
     with own.locked():
         Journal.require_no_training(own.path)

@@ -156,6 +156,14 @@ def test_a_note_and_ordinary_columns_make_one_model(capsys, tmp_path):
     assert str(tmp_path).encode() not in (tmp_path / "m").read_bytes()
 
 
+def test_python_describes_and_evaluates_sites_with_notes():
+    sites, options = [notes(seed=n) for n in range(3)], {"encoder": "net", "text": "note"}
+    assert "age" in coordinator.describe(sites, label="urgent", **options).columns
+    model = coordinator.simulate(sites[:2], label="urgent", ignore="topic", **options)
+    assert {"note", "age"} == {*[*model.explanation.importance][:2]}
+    assert coordinator.evaluate(model, {"new": sites[2]}).evaluation.error < 0.15
+
+
 def test_a_model_loads_only_the_weights_that_it_was_trained_with(capsys, tmp_path):
     notes()[["note", "topic"]].to_csv("notes.csv", index=False)
     run(capsys, "fit", "notes.csv", "--out=m", "--label=topic", *TEXT)

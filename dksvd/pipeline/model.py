@@ -19,7 +19,7 @@ from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
 from dksvd.data.table import Table, code_values, counterparts, is_number, value_key
 from dksvd.engine.state import Census, State
 from dksvd.files.frames import as_table
-from dksvd.files.reading import Reading
+from dksvd.files.reading import Reading, make_reading
 from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
 from dksvd.models.decisions import decision_rule
@@ -185,11 +185,16 @@ class Model(Stored, FittedClassifier):
         encoded = EncodedTable(self.aligned(table), self.encoding)
         return (so_far or Drift()).add(encoded, self._without_codes, self.ranges)
 
+    def reading(self, **options: Any) -> Reading:
+        """How texts or images become this model's features. They are not kept unless asked."""
+        usual = {"encoder": self._encoder, "cache": None, "expected": self.encoding}
+        return make_reading(**usual | options)
+
     def aligned(self, x: Any) -> Table:
         if self.encoding.columns.encoder:
             from dksvd.files.raw_inputs import as_encoded_table
 
-            x = as_encoded_table(x, None, Reading(encoder=self._encoder, expected=self.encoding))
+            x = as_encoded_table(x, None, self.reading())
         table = x if isinstance(x, Table) else as_table(x, None, allow_empty=True)
         return align(table, self.encoding)
 
@@ -236,7 +241,7 @@ def make_model(job: Method, state: State, run: RunRecord | None = None) -> Model
 def _ranges(state: State) -> Ranges:
     """An encoder's features have no unit that could be wrong, so any value of theirs is usual."""
     ranges = Ranges.of(state[Moments], state.get(Quantiles))
-    encoded, endless = state.encoding.columns.encoded, np.finfo(np.float32).max
+    encoded, endless = state.encoding.columns.encoded, float(np.finfo(np.float32).max)
 
     def ending(values: np.ndarray, last: float) -> np.ndarray:
         return np.append(values[: encoded.start], np.full(len(encoded), last))
