@@ -64,6 +64,12 @@ def test_each_text_is_encoded_once_for_each_encoder(batches, tmp_path):
     assert sum(batches) == 620
 
 
+def test_a_text_is_the_same_however_it_was_saved():
+    forms = "caf\xe9 au\nlait", "cafe\u0301\xa0au\r\nlait"
+    pd.DataFrame({"note": forms}).to_parquet("notes.parquet")
+    assert np.array_equal(*read_table("notes.parquet", READING).numbers)
+
+
 def test_the_cache_is_private_and_holds_no_text(tmp_path):
     read_table("notes.csv", READING)
     (file,) = (tmp_path / "cache").glob("*.sqlite")

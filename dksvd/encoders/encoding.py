@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -119,7 +120,8 @@ def encode(
 def _unless_cached(item: Item, cache: FeatureCache) -> tuple[bytes, str | Image.Image | None]:
     """The hash of an item's content, and the content if it has yet to be encoded."""
     if isinstance(item, str):
-        text = item.replace("\r\n", "\n")  # so that CRLF and LF files give the same features
+        # Line ends, accents and spaces must give the same features however a program saved them.
+        text = unicodedata.normalize("NFC", item).replace("\r\n", "\n").replace("\xa0", " ")
         key = hashlib.sha256(text.encode()).digest()
         return key, None if key in cache else text
     if isinstance(item, Image.Image):
