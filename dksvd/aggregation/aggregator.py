@@ -22,7 +22,8 @@ from dksvd.base.errors import Refusal
 _MIN_LONG = 16_384  # values; a shorter vector costs its round trips, not its bytes
 # A repeated sum gets lanes that hold so many times its recent peak, which fades by this factor.
 _HEADROOM, _PEAK_DECAY = 1.5, 0.9
-_FIRST_PEAK = 2**14  # in steps of the grid: the guess for an update, which then takes 16 bits
+# First guesses, in steps of the grid. An update then takes 16 bits, and any other long sum 21.
+_FIRST_UPDATE_PEAK, _FIRST_PEAK = 2**14, 2**19
 _MASKS_DIFFER = (
     "the masks did not cancel: two sites disagree on a roster key or on the job; "
     "run `dksvd check` and give every site the same roster"
@@ -113,8 +114,9 @@ class Aggregator:
         """A long sum first tries the narrowest lanes that held the totals like it before."""
         total: np.ndarray = np.empty(len(integers), np.float32 if safe_lanes > 1 else np.float64)
         series, lanes, long = (contribution.kind, grid), safe_lanes, len(integers) > _MIN_LONG
-        guess = contribution.iterative and self.safeguards.level != "none"
-        peak = self._peaks.get(series, _FIRST_PEAK if guess else 0)
+        guess = _FIRST_UPDATE_PEAK if contribution.iterative else _FIRST_PEAK
+        # Without noise the grid is as fine as the words allow, so there is nothing to guess.
+        peak = self._peaks.get(series, 0 if self.safeguards.level == "none" else guess)
         if long and peak:
             lanes = max(safe_lanes, fixed_point.lanes_for(_HEADROOM * peak))
         for tried in sorted({lanes, safe_lanes}, reverse=True):
