@@ -32,7 +32,13 @@ from dksvd.steps import moments
 
 _ATOMS, _ROUNDS, _PATCHES = 16, 6, 96  # patches from each image
 _PATCH_WHITENING, _AXIS_WHITENING = 0.25, 0.2  # powers of the variance; 0.5 would whiten fully
-_MIN_AXES, _MAX_AXES, _ROWS_PER_AXIS = 32, 256, 5
+# Under --epsilon, the axes grow with the root of the rows over the noise's eigenvalues.
+_MIN_AXES, _MAX_AXES, _AXES_PER_ROOT_OF_SIGNAL = 32, 256, 6
+# There the axes are found in these parts. Each is taken out of the descriptions, and what is left
+# is stretched to length one, so that the weaker directions stand out from the next sum's noise.
+_PRIVATE_PARTS = 0.2, 0.3, 0.5
+_PRIVATE_AXIS_WHITENING = 0.35  # with few axes, even the last are worth their weight
+_MIN_WEIGHT_SHARE = 1e-5  # of the rows; a weaker direction is rounding
 _USUAL_LENGTH = 1.2  # of a description
 _ATOM_IMAGES, _AXIS_IMAGES = 1536, 12_288  # sampled in the whole federation
 _PRIVATE_SAMPLE_FACTOR = 6  # under --epsilon, only more rows can outweigh the noise
@@ -174,31 +180,60 @@ def _learn_axes(
     job: Job, described: np.ndarray, rows: float, random: np.random.Generator
 ) -> Summing[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """The mean, the axes, and the standard deviation along each. described is overwritten."""
-    width = described.shape[1]
+    from scipy.linalg import block_diag  # it loads slowly, and only images need it
+
     mean, variance = yield from spending(0.1, _learn_mean(described))
     described -= mean
-    radius = math.sqrt(variance)
-    lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
-    described *= (clip_factors(lengths, radius) / radius)[:, None]
-    total = yield from _sum_products(described, 0.87)
+    parts = _PRIVATE_PARTS if job.epsilon else (1,)
+    # Directions of under about one row's weight are not stretched any further.
+    floor, unit = variance * (1 + _MIN_WEIGHT_SHARE * rows), 1.0
+    axes, covariances, squares = np.zeros((described.shape[1], 0), np.float32), [], []
+    for number, part in enumerate(parts, 1):
+        radius = math.sqrt(variance)
+        lengths = np.sqrt(np.einsum("ij,ij->i", described, described))
+        described *= (clip_factors(lengths, radius) / radius)[:, None]
+        unit *= radius
+        total = yield from _sum_products(described, 0.87 / len(parts))
+        # In rows. A weaker direction is lost in the noise, whose eigenvalues reach twice this.
+        noise_floor = total.noise * math.sqrt(len(axes))
+        count = round(part * min(_axis_count(job, rows, noise_floor), len(axes)))
+        shift = noise_floor + _MIN_WEIGHT_SHARE * rows  # it hides the negative eigenvalues
+        new = _leading_axes(total.values, count, axes, shift, random)
+        axes, along = np.hstack([axes, new]), described @ new
+        covariances.append(unit**2 * (new.T @ total.values @ new))
 
-    noise_floor = total.noise * math.sqrt(width)  # in rows: a weaker direction is lost in the noise
-    # An axis that the rows do not fix still serves as a random projection. It does harm only
-    # under --epsilon, where it adds to the noise of every later sum.
-    count = _MAX_AXES
-    if job.epsilon:
-        count = int(np.clip(rows / noise_floor / _ROWS_PER_AXIS, _MIN_AXES, _MAX_AXES))
-    # The noise has eigenvalues of up to twice the floor. The shift hides the negative ones.
-    axes = _leading_axes(total.values, min(count, width), noise_floor + 1e-5 * rows, random)
-    whitening = _whitening(axes.T @ total.values @ axes, _AXIS_WHITENING, 1 + 1e-5 * rows)
+        summed = yield from _sum_squares(described, along, 0.03 / len(parts))
+        squares.append(unit**2 * summed[:-1])
+        variance = summed[-1] / rows
+        for start in range(0, len(along) if number < len(parts) else 0, _BLOCK):
+            described[start : start + _BLOCK] -= along[start : start + _BLOCK] @ new.T
 
-    # The eigenvalues would overstate the variances, as the axes follow the noise too.
-    own = ((described @ axes) ** 2).sum(axis=0, dtype=float)
-    total = yield Contribution(
-        Kind.MOMENTS, own, sensitivity=1, min_noise=1 / math.sqrt(len(own)), share=0.03
+    power = _PRIVATE_AXIS_WHITENING if job.epsilon else _AXIS_WHITENING
+    whitening = _whitening(block_diag(*covariances), power, floor)
+    return mean, axes @ whitening, np.sqrt(np.concatenate(squares) @ whitening**2 / rows)
+
+
+def _sum_squares(rows: np.ndarray, along: np.ndarray, share: float) -> Summing[np.ndarray]:
+    """The rows' squares along each axis, and last along all other directions.
+
+    The eigenvalues would overstate these, as the axes follow the noise too.
+    """
+    own = (along**2).sum(axis=0, dtype=float)
+    own = np.append(own, np.einsum("ij,ij->i", rows, rows).sum(dtype=float) - own.sum())
+    total = yield Contribution(Kind.MOMENTS, own, 1, 1 / math.sqrt(len(own)), share)
+    return np.maximum(total.values, total.noise, dtype=float)
+
+
+def _axis_count(job: Job, rows: float, noise_floor: float) -> int:
+    """An axis that the rows do not fix still serves as a random projection.
+
+    It does harm only under --epsilon, where it adds to the noise of every later sum.
+    """
+    if not job.epsilon:
+        return _MAX_AXES
+    return int(
+        np.clip(_AXES_PER_ROOT_OF_SIGNAL * math.sqrt(rows / noise_floor), _MIN_AXES, _MAX_AXES)
     )
-    squares = np.maximum(total.values, total.noise, dtype=float) @ whitening**2
-    return mean, axes @ whitening, radius * np.sqrt(squares / rows)
 
 
 def _learn_mean(described: np.ndarray) -> Summing[tuple[np.ndarray, float]]:
@@ -217,15 +252,16 @@ def _learn_mean(described: np.ndarray) -> Summing[tuple[np.ndarray, float]]:
 
 
 def _leading_axes(
-    products: np.ndarray, count: int, shift: float, random: np.random.Generator
+    products: np.ndarray, count: int, found: np.ndarray, shift: float, random: np.random.Generator
 ) -> np.ndarray:
-    """Subspace iteration from a seeded start.
+    """Subspace iteration from a seeded start, at right angles to the axes already found.
 
     It moves smoothly with its input, where an eigensolver's signs and order can turn on rounding
     and so on a site's processor.
     """
     axes = random.standard_normal((len(products), count), np.float32)
     for _ in range(min(12, 3 * _MAX_AXES // count)):
-        axes, triangle = np.linalg.qr(products @ axes + np.float32(shift) * axes)
+        axes = products @ axes + np.float32(shift) * axes
+        axes, triangle = np.linalg.qr(axes - found @ (found.T @ axes))
         axes *= np.where(triangle.diagonal() < 0, -1, 1)
     return axes

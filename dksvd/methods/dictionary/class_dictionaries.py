@@ -26,7 +26,7 @@ from dksvd.models.scaler import Moments, Scaler, make_scaler
 from dksvd.sparse.dictionary import Codes
 
 _USUAL_ROWS_PER_ATOM = 8  # with fewer, a dictionary learns its rows and not their class
-_ROWS_PER_NOISE_LENGTH = 14  # under --epsilon, an atom needs more rows the longer its noise is
+_ROWS_PER_NOISE_LENGTH = 9  # under --epsilon, an atom needs more rows the longer its noise is
 _FEATURES_PER_COEFFICIENT = 5  # with more coefficients, any class's atoms would fit any row
 _START_DISTANCE = 0.5  # of the first atoms from their class's mean
 # Only a row whose squared residual is so many times the last step's mean can be an outlier.

@@ -14,7 +14,7 @@ from dksvd.engine.site import Part
 from dksvd.engine.stage import Stage
 from dksvd.engine.state import Census, State
 from dksvd.methods.dictionary import class_dictionaries
-from dksvd.methods.dictionary.class_dictionaries import WARM_UP_BUDGET, ClassKSVD, Shape
+from dksvd.methods.dictionary.class_dictionaries import ClassKSVD, Shape
 from dksvd.methods.dictionary.discriminative import Schedule, refining_stage
 from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.methods.dictionary.ridge import ridge_stage
@@ -34,6 +34,7 @@ _PENALTY_TIMES_FEATURES, _MAX_PENALTY = 10, 0.1
 
 # A short warm-up at a quarter of the sparsity makes each atom look like its class.
 _WARMUP, _WARMUP_SPARSITY_DIVISOR = 6, 4
+_WARMUP_BUDGET = 0.15  # under --epsilon, beside 1 for the refining
 # More rows need more steps to be seen. Fewer than 90 leave the rate too little time to fall.
 _STEPS_PER_ROOT_OF_ROWS, _STEPS_RANGE = 0.4, (90, 200)
 _BATCH_ROWS, _BATCH_ROWS_PER_ATOM = 4096, 2  # enough for most atoms to have their support
@@ -48,7 +49,8 @@ _MAX_METRIC_FEATURES = 128  # the metric has features² values, which are summed
 # At 4, hard rows of overlapping classes are lost as well. At 11, wrong labels are memorised again.
 _MAX_LOGIT_GAP = 8.0
 # Under --epsilon the noise does not shrink with the batch, and it grows with the number of steps.
-_PRIVATE_STEPS, _PRIVATE_INVERSE_TEMPERATURE = 20, 8.0
+_PRIVATE_STEPS, _PRIVATE_INVERSE_TEMPERATURE = 12, 12.0
+_PRIVATE_LEARNING_RATE, _PRIVATE_MOMENTUM = 0.35, 0.6
 
 # Where classes outnumber the features, each class's atoms span much of its neighbours' space, so
 # the code penalty is larger. It adds to every residual and draws their logarithms together, which
@@ -89,7 +91,7 @@ class Refined(DictionaryMethod):
         warm_up = ClassKSVD(self, warmup, 2 * whole.batch_rows / growth, divisor, screened=warmup)
         return [
             class_dictionaries.start_stage(self, self._shape),
-            warm_up.stage(state, WARM_UP_BUDGET),
+            warm_up.stage(state, _WARMUP_BUDGET),
             refining_stage(self, "refining", replace(whole, steps=whole.steps - last.steps), 1),
             *self.companions(state, "train"),
             calibration_stage(self.grid),
@@ -154,7 +156,14 @@ class Refined(DictionaryMethod):
     def _private_schedule(self, state: State) -> Schedule:
         steps = _PRIVATE_STEPS if self.iterations is None else self.iterations
         rows = batch_limit(len(state[Moments].mean))
-        return Schedule(steps, rows, _LEARNING_RATE, _MOMENTUM, _PRIVATE_INVERSE_TEMPERATURE, steps)
+        return Schedule(
+            steps,
+            rows,
+            _PRIVATE_LEARNING_RATE,
+            _PRIVATE_MOMENTUM,
+            _PRIVATE_INVERSE_TEMPERATURE,
+            steps,
+        )
 
 
 def _reuses_validation_rows(state: State) -> bool:
