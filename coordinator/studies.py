@@ -22,6 +22,8 @@ from dksvd.pki.folder import Folder
 from dksvd.pki.roster import COORDINATOR
 from dksvd.simulation.federation import LocalFederation, local_tables
 
+_MIN_ROWS_PER_NOISE = 15  # the noise alone can fill a confusion matrix with fewer
+
 Sites = str | Path | Sequence[Any] | Mapping[str, Any]
 """A coordinator's folder for running sites, or else what `simulate` takes."""
 
@@ -58,11 +60,16 @@ def evaluate(
         reading = model.reading(**(reading.model_dump(exclude_unset=True) if reading else {}))
     job = validation_job(model, content, **settings)
     outcome = _run(sites, reading, job, content, wait, on_progress, tell)
-    if outcome.evaluation is None:
+    found = outcome.evaluation
+    known = sum(map(sum, found.confusion)) if found else 0
+    if found is None or known < _MIN_ROWS_PER_NOISE * found.noise:
         raise DksvdError(
-            "too few rows have one of the model's classes for any figure to stand out from the "
-            "noise: check --label and --label-map" + ", or raise --epsilon" * bool(job.epsilon)
+            "the sites have too few rows of the model's classes for any figure to stand out from "
+            "the noise: check --label and --label-map" + ", or raise --epsilon" * bool(job.epsilon)
         )
+    if unknown := found.rows - known:
+        note = f"About {unknown:,} rows are of classes that the model lacks, and count as errors."
+        outcome = replace(outcome, notes=(note, *outcome.notes))
     if model.run and (seen := [site for site in model.run.sites if site in outcome.run.sites]):
         warning = (
             f"The model was trained at sites named {', '.join(seen)}. If it is scored on rows that "

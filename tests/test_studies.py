@@ -25,6 +25,7 @@ from dksvd.report.cohort import cohort_page
 from dksvd.simulation.federation import LocalFederation
 from dksvd_cli.main import main
 from site_server.consent import Approvals, Budget
+from site_server.run_store import Checkpoint
 from tests.samples import QUICK, clinic, sites_of
 
 LABEL = {"label": "Outcome"}
@@ -82,6 +83,11 @@ def test_no_extreme_or_rare_value_is_in_the_cohort_table(protection):
         rare = column.by_class["Rare"]
         assert {rare.median, rare.missing, *rare.shares.values()} == {None}
         assert (column.overall.upper_quartile or 0) < 100
+
+
+def test_the_cohort_table_gives_no_figure_that_the_noise_drowns():
+    age = describe(WARDS, **LABEL, classes="Benign,Malignant", epsilon=0.5).columns["Age"].overall
+    assert age.median is age.missing is None
 
 
 def test_names_stay_text_in_the_cohort_table(tmp_path, capsys):
@@ -151,6 +157,8 @@ def test_exact_figures_across_sites_are_those_of_one_file_and_small_sites_have_n
     assert [*found.sites] == ["site1", "site2", "site3"]
     with pytest.raises(DksvdError, match="no column 'Dose', which the model needs"):
         evaluate(model, [frame.drop(columns="Dose") for frame in WARDS])
+    with pytest.raises(DksvdError, match="too few rows of the model's classes"):
+        evaluate(model, [frame.assign(Outcome="Other") for frame in WARDS])
 
 
 def linear(model, gain, weights, intercept):
@@ -232,6 +240,17 @@ def test_each_fold_is_scored_by_a_model_that_did_not_see_it():
     found = model.evaluation
     assert model.score(x, y) > 0.8 and found.accuracy < 0.62  # the classes are pure chance
     assert found.rows == sum(fold.rows for fold in found.folds.values()) == 240
+
+
+def test_a_cross_validation_goes_on_from_any_checkpoint():
+    job = make_job(**LABEL, **QUICK, folds=2, protection="none")
+    unbroken, resumed = (LocalFederation(sites_of(WARDS), job) for _ in range(2))
+    while not resumed.first.finished:
+        resumed.step()
+        state = Checkpoint.from_bytes(Checkpoint(state=resumed.first.state).to_bytes(), "").state
+        for trainer in resumed.trainers.values():
+            trainer.restore(state)
+    assert resumed.run().evaluation == unbroken.run().evaluation
 
 
 def test_a_site_that_is_left_out_has_no_say_in_its_model():

@@ -43,7 +43,7 @@ class Description(Study):
         agreed = state.encoding.columns
         if state.get(Census) and not (agreed.image_shape or agreed.encoder):
             parts.append((_QUANTILES, [columns.TABLE_STAGE]))
-        if state.get(Moments):
+        if state.get(Moments) and not self.epsilon:  # whose noise would raise false alarms
             parts.append((_CONSISTENCY, [consistency.STAGE]))
         return budgeted([*parts, (1 - sum(share for share, _ in parts), [cohort.STAGE])])
 

@@ -46,6 +46,8 @@ def validation_job(model: Model, content: bytes, **settings: Any) -> Method:
     if not encoding.classes:
         raise DksvdError("this model was trained without labels, so it has no classes")
     _require_bounded(model, len(content))
+    if counterparts([str(settings.get("label"))], [*columns.numbers, *columns.texts]):
+        raise DksvdError(f"--label {settings['label']} is one of the columns that the model takes")
     encoded = [columns.encoder.column] if columns.encoder else []
     usual = {"label": columns.label, "label_map": encoding.label_map}
     fixed = {

@@ -19,13 +19,13 @@ def cohort_rows(cohort: Cohort) -> Rows:
     rows = [["", _ALL, *cohort.classes], ["rows", f"{cohort.rows:,}", *sizes]]
     for name, column in cohort.columns.items():
         parts = _parts(cohort, column)
-        if column.overall.shares:
+        if _shown_values(column):
             rows.append([name, *[""] * len(parts)])
         else:
             rows.append([name, *(_median_text(own, column) for own in parts)])
         for value in _shown_values(column):
             rows.append([f"  {value}", *(_percent(own.shares.get(value)) for own in parts)])
-        if any(own.missing for own in parts):
+        if column.overall.missing is None or any(own.missing for own in parts):
             rows.append(["  (missing)", *(_percent(own.missing) for own in parts)])
     return rows
 

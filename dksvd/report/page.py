@@ -12,6 +12,7 @@ from dksvd.report import charts, figures, prototypes
 from dksvd.report.templates import template
 
 _MAX_ERRORS_LISTED = 12
+_MIN_ERRORS_PER_NOISE = 4  # among thousands of cells, the noise alone fills many with fewer
 
 
 def render(model: Model, name: str) -> str:
@@ -45,7 +46,11 @@ def _commonest_errors(evaluation: Evaluation) -> list[tuple[str, str, int]]:
     np.fill_diagonal(errors, 0)
     order = np.argsort(-errors, axis=None, kind="stable")[:_MAX_ERRORS_LISTED]
     pairs = zip(*np.unravel_index(order, errors.shape), strict=True)
-    return [(names[i], names[j], errors[i, j]) for i, j in pairs if errors[i, j]]
+    return [
+        (names[i], names[j], errors[i, j])
+        for i, j in pairs
+        if errors[i, j] > _MIN_ERRORS_PER_NOISE * evaluation.noise
+    ]
 
 
 def _effect_limit(effects: list[Effect]) -> float:

@@ -14,7 +14,7 @@ from dksvd.pipeline.model import Model
 
 # As many classes, prototypes and columns as stay legible on a page.
 _PICTURED = {"max_classes": 100, "max_shown": 160}
-_MAPPED = {"max_classes": 20, "max_shown": 80}
+_MAPPED = {"max_classes": 10, "max_shown": 80}
 _MAX_COLUMNS, _MIN_PER_CLASS = 60, 4
 # Neighbouring pixels correlate by more than this, and unrelated columns of a table by about zero.
 _MIN_PIXEL_CORRELATION = 0.2

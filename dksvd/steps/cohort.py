@@ -23,10 +23,14 @@ from dksvd.models.tally import whole_counts
 
 _MIN_BINS, _MAX_BINS = 8, 24  # more bins follow a class's shape better, and each adds noise
 _MAX_NORMAL_SCORE = 2.4  # of the outer edges. Bins narrow in the tails, where a rare class may lie.
-_FEW_VALUES = 5  # a number column with no more is described by their shares too
+# A number column is described by shares too, if so few values account for so much of it.
+_FEW_VALUES, _MIN_FEW_SHARE = 5, 0.9
+_MAX_HIDDEN_SHARE = 0.01  # if the noise could hide more missing values, none is no answer
 _MAX_BY_CLASS = 50_000  # classes × columns
 _QUARTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
 _MAX_RANK_NOISE = 0.06  # as a share of the rows; with more, a median is not given
+_MAX_BIN_WIDTH = 1.5  # in interquartile ranges; a place within a wider bin is a guess
+_MAX_FINE_NOISE = 0.005  # of the rows; with more, a range of values can pass for a single one
 _BLOCK_VALUES = 2**22
 
 
@@ -41,7 +45,7 @@ class _Cells:
 
     @property
     def size(self) -> int:
-        return 1 + (len(self.names) if self.edges is None else len(self.edges) + 1)
+        return 1 + (len(self.names) if self.names or self.edges is None else len(self.edges) + 2)
 
     def of(self, rows: np.ndarray) -> np.ndarray:
         first = rows[:, self.features.start]
@@ -52,6 +56,8 @@ class _Cells:
             cells = edges.searchsorted(first)
             if self.names:
                 cells[~np.isin(first, edges)] = len(edges)
+            else:  # The first cell and the one after the bins hold the two tails.
+                cells += first >= edges[0]
         return np.where(np.isnan(first), self.size - 1, cells)
 
     def distribution(self, noisy: np.ndarray, noise: float) -> Distribution:
@@ -67,24 +73,40 @@ class _Cells:
             name: share(rows, known - rows) if rows >= floor else None
             for name, rows in zip(self.names, counts, strict=False)
         }
-        missing = share(noisy[-1] * (noisy[-1] >= floor), known * (known >= floor))
+        missing = share(noisy[-1] if noisy[-1] >= floor else 0, known * (known >= floor))
+        if missing == 0 and floor > max(MIN_SUPPORT, _MAX_HIDDEN_SHARE * known):
+            missing = None
         enough = known >= max(4 * MIN_SUPPORT, rest / 2 / _MAX_RANK_NOISE)
-        quartiles = self._quartiles(counts) if enough else []
+        quartiles = self._quartiles(counts, noise) if enough else []
         return Distribution(
             missing=missing, shares=shares, **dict(zip(_QUARTILES, quartiles, strict=False))
         )
 
-    def _quartiles(self, counts: np.ndarray) -> list[float]:
+    def _quartiles(self, counts: np.ndarray, noise: float) -> list[float]:
         """Within a bin, these rows are taken to lie as all rows do."""
         if self.edges is None or self.quantiles is None:
             return []
-        wanted, last = np.array([*_QUARTILES.values()]), len(self.quantiles) - 1
+        wanted = np.array([*_QUARTILES.values()])
+        below = counts[:-1].cumsum()
         if self.names:
-            below = counts[:-1].cumsum()
+            if below[-1] < _MIN_FEW_SHARE * counts.sum():
+                return []
             return self.edges[below.searchsorted(wanted * below[-1])].tolist()
-        ranks = self.quantiles.searchsorted(self.edges, "right") - 0.5
-        places = np.interp(wanted * counts.sum(), [0, *counts.cumsum()], [0, *ranks, last])
-        return self.quantiles[np.rint(places).astype(int).clip(0, last)].tolist()
+        wanted *= counts.sum()
+        if wanted[0] <= below[0] or wanted[-1] > below[-1]:  # Nothing is known within a tail.
+            return []
+        first = self.quantiles.searchsorted(self.edges[0])
+        ranks = self.quantiles.searchsorted(self.edges, "right") - 1
+        places = np.rint(np.interp(wanted, below, [first, *ranks])).astype(int)
+        found, bins = self.quantiles[places], below.searchsorted(wanted)
+        widths = np.diff(self.edges, prepend=self.edges[0])[bins - 1]
+        if noise > max(MIN_SUPPORT, _MAX_FINE_NOISE * counts.sum()):
+            # The federation's quantiles are then coarse, which can itself widen one half.
+            sure = widths <= _MAX_BIN_WIDTH * 2 * np.diff(found).min()
+        else:
+            shared = np.count_nonzero(self.quantiles == found[:, None], axis=1) > 1  # by many rows
+            sure = shared | (widths <= _MAX_BIN_WIDTH * np.ptp(found))
+        return found.tolist() if sure.all() else []
 
 
 def sum_cohort(site: Site, state: State) -> Summing[State]:
@@ -135,8 +157,12 @@ def _cells(state: State, private: bool) -> dict[str, _Cells]:
     inner = quantiles.at(np.linspace(0, 1, quantiles.values.shape[1]).clip(tail, 1 - tail))
     for place, name in enumerate(encoding.columns.numbers):
         values, repeats = np.unique(inner[place], return_counts=True)
-        features = slice(place, place + 1)
-        if len(values) <= _FEW_VALUES and repeats.min() > 1 and quantiles.present[place]:
+        features, values = slice(place, place + 1), values[repeats > 1]
+        few = (
+            len(values) <= _FEW_VALUES
+            and repeats[repeats > 1].sum() >= _MIN_FEW_SHARE * repeats.sum()
+        )
+        if few and quantiles.present[place]:
             names = (*(f"{value:.12g}" for value in values), OTHER)
             cells[name] = _Cells(features, names, values, inner[place])
         else:

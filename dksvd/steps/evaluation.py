@@ -74,7 +74,7 @@ def sum_with_folds(site: Site, classes: tuple[str, ...], folds: list[Scored]) ->
         return found, []
     each = yield from spending(_PARTS_SHARE, sum_figures(site, classes, [(f, 0) for f in folds]))
     shown = {str(number): own for number, own in enumerate(each, 1) if own}
-    note = f"{len(folds) - len(shown)} folds have too few rows for figures of their own."
+    note = f"Only {len(shown)} of the {len(folds)} folds had enough rows for figures of their own."
     return found.replace(folds=shown), [note] * (len(shown) < len(folds))
 
 
