@@ -66,6 +66,12 @@ def test_under_epsilon_the_owner_is_still_told():
     assert "'creatinine'" in compared(frames, epsilon=8)[0]["s2"]
 
 
+def test_the_noise_of_epsilon_raises_no_alarm():
+    frames = [hospital(seed, 300).assign(smoker=np.arange(300) % 2) for seed in range(3)]
+    told, _ = compared(frames, epsilon=3, classes="0,1")
+    assert not any("unlike" in notice for notice in told.values())
+
+
 @pytest.mark.parametrize("rows", [25, 100, 2000])
 def test_sound_sites_raise_no_alarm(rows):
     for first in range(0, 40, 4):

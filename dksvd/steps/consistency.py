@@ -25,6 +25,7 @@ _MIN_ROWS = 20  # fewer, here or elsewhere, show nothing reliably
 # A column is odd if this share of its rows here have values that are so many times rarer elsewhere.
 _MIN_SENTINEL_SHARE, _SENTINEL_FACTOR = 0.04, 10
 _MAX_TOTAL_VARIATION = 0.6  # past this it is odd too, as when several sites share a wrong unit
+_MIN_ROWS_PER_NOISE = 40  # with fewer elsewhere, the noise flattens their histogram
 _MAX_CLASS_SKEW = 0.3  # past this total variation, the classes here may explain a difference
 # Two classes are odd if the difference of their means here points against the others' difference,
 # by this share of its length and by so many standard errors.
@@ -134,6 +135,8 @@ def _compare_columns(
     by_chance = np.sqrt(here * len(_LEVELS))
     odd |= (excess(1) > np.maximum(_MAX_TOTAL_VARIATION * here, by_chance)) & alike
     odd &= np.minimum(here, elsewhere) >= _MIN_ROWS
+    if site.job.epsilon:
+        odd &= (total.values - own)[:, :-1].sum(axis=1) >= _MIN_ROWS_PER_NOISE * total.noise
     for column in np.flatnonzero(odd)[:_MAX_NAMED]:
         low, middle, high = np.nanquantile(values[:, column], [0.02, 0.5, 0.98])
         site.tell_owner(
