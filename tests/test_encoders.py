@@ -70,6 +70,12 @@ def test_a_text_is_the_same_however_it_was_saved():
     assert np.array_equal(*read_table("notes.parquet", READING).numbers)
 
 
+def test_a_file_of_text_alone_is_one_column(tmp_path):
+    (tmp_path / "notes.csv").write_text('note\na dry cough\n"a dry cough"\na, dry cough\n')
+    numbers = read_table("notes.csv", READING).numbers
+    assert len(numbers) == 3 and (numbers == numbers[0]).all()
+
+
 def test_the_cache_is_private_and_holds_no_text(tmp_path):
     read_table("notes.csv", READING)
     (file,) = (tmp_path / "cache").glob("*.sqlite")

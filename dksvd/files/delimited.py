@@ -31,6 +31,9 @@ from dksvd.files.source import Batch, Source
 SEPARATORS = "\t;|,"
 """The comma loses ties, because it is also a decimal mark."""
 
+NO_SEPARATOR = "\x1f"
+"""For a file with only a column of text, whose commas and spaces separate nothing."""
+
 SAMPLED_LINES, SAMPLED_CHARACTERS = 50, 2**16
 HEAD_LINES = 100_000
 """The table must start within so many lines."""
@@ -40,7 +43,8 @@ CHARACTERS_A_CELL = 4
 
 def open_delimited(path: Path, reading: Reading) -> Source:
     with _opened(path, reading) as file:
-        separator = reading.separator or _separator(islice(_lines(file, path.name), HEAD_LINES))
+        lines = islice(_lines(file, path.name), HEAD_LINES)
+        separator = reading.separator or _separator(lines, reading)
         file.seek(0)
         lines = islice(_lines(file, path.name), HEAD_LINES)
         head = head_of(_records(lines, separator, 0, path.name), path.name)
@@ -81,13 +85,15 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
-def _separator(file: Iterable[str]) -> str:
+def _separator(file: Iterable[str], reading: Reading) -> str:
     """The one that splits most of the first lines into equally many cells."""
     lines: list[str] = []
     for line in islice(filter(str.strip, file), SAMPLED_LINES):
         lines.append(line.removeprefix("\ufeff"))
         if len(lines) > 8 and sum(map(len, lines)) > SAMPLED_CHARACTERS:
             break
+    if lines and reading.names_encoded(lines[0].strip().strip('"')):
+        return NO_SEPARATOR
 
     def agreeing(separator: str) -> int:
         widths: Counter[int] = Counter()
