@@ -37,6 +37,9 @@ _DIAGONAL_RATE, _OFF_DIAGONAL_RATE, _MAX_DIAGONAL_CHANGE = 0.6, 0.12, 0.3
 # A hard row has a gradient for much of the run, and the wider the rows, the better an average of
 # the sums sets it apart from the rest. So averaging may gain 8 at 64 features, and 4 from 256 on.
 _AVERAGING_GAINS, _GAIN_TIMES_ROOT_OF_FEATURES = (4.0, 8.0), 64
+# Where each batch holds all the rows, the few hard ones recur step after step, with no others to
+# hide among. Without this much more noise, the audit now and then finds the residual of one.
+_FULL_BATCH_NOISE = 0.75
 
 
 class Adam(Record):
@@ -99,11 +102,12 @@ def refine(job: DictionaryMethod, schedule: Schedule, site: Site, state: State) 
         layouts.append(Layout(scaler, lambda summed: summed[len(updated) :], centered=True))
     root = math.sqrt(scaler.width)
     max_gain = float(np.clip(_GAIN_TIMES_ROOT_OF_FEATURES / root, *_AVERAGING_GAINS))
+    growth = max(repetition_factor(batch.passes, max_gain), 1 + _FULL_BATCH_NOISE * rates.max())
     total = yield Contribution(
         Kind.ATOMS,
         values,
         sensitivity=math.sqrt(1 + with_metric),
-        min_noise=repetition_factor(batch.passes, max_gain) / root,
+        min_noise=growth / root,
         share=1 - USAGE_SHARE,
         max_rows=batch.max_rows,
         iterative=True,
