@@ -113,22 +113,24 @@ def mask_bytes(bins: Bins) -> int:
 
 
 @inlined
-def descend(bins: np.ndarray, row: int, columns: np.ndarray, right: np.ndarray, nodes: int) -> int:
-    """A row's place in the level of one tree that has so many nodes."""
+def descend(
+    bins: np.ndarray, row: int, columns: np.ndarray, right: np.ndarray, tree: int, levels: int
+) -> int:
+    """The node of one tree that a row reaches after so many levels."""
     node = 0
-    while node < nodes - 1:
-        own = bins[row, columns[node]]
-        node = 2 * node + 1 + ((right[node, own >> 3] >> (own & 7)) & 1)
-    return node - (nodes - 1)
+    for _ in range(levels):
+        own = bins[row, columns[tree, node]]
+        node = 2 * node + 1 + ((right[tree, node, own >> 3] >> (own & 7)) & 1)
+    return node
 
 
 @kernel
 def add_trees(
     bins: np.ndarray, columns: np.ndarray, right: np.ndarray, leaves: np.ndarray, scores: np.ndarray
 ) -> None:
-    for tree in range(len(columns)):
-        tested, sides = columns[tree], right[tree]
-        for row in range(len(bins)):
-            leaf = descend(bins, row, tested, sides, leaves.shape[1])
+    nodes, depth = columns.shape[1], int(np.log2(leaves.shape[1]))
+    for row in range(len(bins)):
+        for tree in range(len(columns)):
+            leaf = descend(bins, row, columns, right, tree, depth) - nodes
             for output in range(scores.shape[1]):
                 scores[row, output] += leaves[tree, leaf, output]

@@ -16,19 +16,24 @@ from dksvd.engine.rows import Rows
 from dksvd.engine.site import Part, Site
 from dksvd.engine.stage import Summing, shared_random, spending
 from dksvd.engine.state import Census, State
-from dksvd.methods.tabular.histograms import best_splits, find_leaves, sum_by_bin
+from dksvd.methods.tabular.histograms import best_splits, sum_by_bin, sum_by_leaf
 from dksvd.methods.tabular.outputs import MAX_CURVATURE, Outputs
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.trees import BoostedTrees, add_trees
 
 MAX_BATCH_ROWS = 2**18  # in one step, in the whole federation
 _MIN_NOISE = 0.5  # rows, in each bin
-# Each level searches half the columns, within this range. That shortens the sums, and keeps the
+# Each sum searches half the columns, within this range. That shortens the sums, and keeps the
 # trees that grow together from all making the same splits.
 _SEARCHED_COLUMNS = 6, 48
-_SEARCHED_CELLS, _MEMORY = 20, 1.0  # for a number column
+_SEARCHED_CELLS = 24  # for a number column
 _SEARCHED_OUTPUTS = 3  # classes take turns to choose a tree's splits; its leaves serve them all
+# The best of some hundred splits gains about this much by chance. Columns that gain more, or lead
+# to splits that do, are searched more often: one of average merit so many times more than one of
+# none. That finds interactions whose columns say nothing alone.
+_CHANCE_GAIN, _MERIT_WEIGHT = 8.0, 2.0
 _MAX_LEAF = 2.0  # in logits, before the learning rate
+_TINY = 1e-9  # so that nothing is divided by zero before the first split
 
 
 class Growing(Tagged):
@@ -37,6 +42,8 @@ class Growing(Tagged):
     columns: Array
     right: Array
     gains: Array  # (columns, bins): of all splits so far at the lower edge of each bin
+    merits: Array  # (columns,): the gains beyond chance of its splits and of their children
+    linear_weight: float  # the trees start from the logistic model's scores times this
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class _Search:
-    """What one level of one tree may split on."""
+    """What the trees may split on in one sum."""
 
     columns: np.ndarray
     cells: np.ndarray  # (columns, bins): neighbouring bins share a cell of the histogram
@@ -65,7 +72,7 @@ def scores_of(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
     scores = np.zeros((len(rows), trees.classes)) + trees.intercept
     if linear:
         parts = [linear.scores(block.extracted(linear.extractor)) for block in rows.blocks()]
-        scores += np.vstack([scores[:0], *parts])
+        scores += state[Growing].linear_weight * np.vstack([scores[:0], *parts])
     # Tree by tree, as a step adds them, so that a restarted site gets the same bits.
     add_trees(rows.extracted(trees.extractor), trees.columns, trees.right, trees.leaves, scores)
     return scores[:, Outputs(state[Census]).classes]
@@ -89,9 +96,7 @@ def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[S
     trees = trees.replace(**{name: np.vstack([getattr(trees, name), new]) for name, new in parts})
     kept = site.keep(f"{part} scores", rows, dict)
     kept.update(linear=state.get(LinearClassifier), trees=trees, scores=scores)
-    return state.having(
-        trees, Growing(columns=grower.columns, right=grower.right, gains=grower.gains)
-    )
+    return state.having(trees, state[Growing].replace(**grower.progress()))
 
 
 class _Grower:
@@ -101,39 +106,36 @@ class _Grower:
         self.bins, self.sizes = rows.extracted(extractor), extractor.sizes
         self.ordered = np.array([not column.categories for column in extractor.columns])
         self.columns, self.right = growing.columns.copy(), growing.right.copy()
-        self.gains = growing.gains.copy()
+        self.gains, self.merits = growing.gains.copy(), growing.merits.copy()
         self.depth, self.random = len(self.columns) - 1, shared_random(site.job, state)
         self.searched = min(len(self.sizes), int(np.clip(len(self.sizes) / 2, *_SEARCHED_COLUMNS)))
         self.max_rows = 2 * rate * state[Census].counts.sum() + 1000
         self.min_noise = _MIN_NOISE * repetition_factor(rate * schedule.all_trees)
 
+    def progress(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in ("columns", "right", "gains", "merits")}
+
     def grow(
         self, number: int, gradients: np.ndarray, hessians: np.ndarray
     ) -> Summing[tuple[np.ndarray, ...]]:
         """One more level for each tree. Returns the finished one, and the leaf of each row."""
-        outputs, rows = gradients.shape[1], np.ones((len(gradients), 1))
-        values = np.hstack([gradients, hessians / MAX_CURVATURE])
-        searches = dict(enumerate(self._search() for _ in range(self.depth)))
-        levels = [self._histograms(at, own, number - at, values) for at, own in searches.items()]
-        reached = find_leaves(self.bins, self.columns[-1], self.right[-1])
-        by_leaf = [np.bincount(reached, own, 2**self.depth) for own in (*values.T, *rows.T)]
+        values, search = np.hstack([gradients, hessians / MAX_CURVATURE]), self._search()
+        by_bin = self._histograms(search, number, values)
+        reached, by_leaf = sum_by_leaf(self.bins, self.columns, self.right, values)
         # Under --epsilon the leaves are scaled up, so that they get half of the budget.
         cells = self.depth * self.searched
-        gain = math.sqrt(cells) if self.safeguards.epsilon else 1.0
-        parts = [*levels, gain * np.array(by_leaf, float)]
-        square = _max_square(outputs)
+        scale = math.sqrt(cells) if self.safeguards.epsilon else 1.0
+        square = _max_square(gradients.shape[1])
         total = yield Contribution(
             Kind.GRADIENT_HISTOGRAMS,
-            np.concatenate([own.ravel() for own in parts]),
-            math.sqrt(cells * square + gain**2 * (square + 1)),
+            np.append(by_bin, scale * by_leaf),
+            math.sqrt(cells * square + scale**2 * (square + 1)),
             self.min_noise,
             max_rows=self.max_rows,
         )
-        ends = np.cumsum([own.size for own in parts])[:-1]
-        *summed, of_leaves = np.split(total.values.astype(float), ends)
-        for level, search in searches.items():
-            self._split(level, search, Sum(summed[level].reshape(levels[level].shape), total.noise))
-        leaves = self._leaves(Sum(of_leaves.reshape(parts[-1].shape) / gain, total.noise / gain))
+        of_bins, of_leaves = np.split(total.values.astype(float), [by_bin.size])
+        self._split(search, Sum(of_bins.reshape(by_bin.shape), total.noise))
+        leaves = self._leaves(Sum(of_leaves.reshape(by_leaf.shape).T / scale, total.noise / scale))
         finished = self.columns[-1], self.right[-1]
         self.columns, self.right = (
             np.vstack([0 * own[:1], own[:-1]]) for own in (self.columns, self.right)
@@ -141,37 +143,49 @@ class _Grower:
         return *finished, leaves, reached
 
     def _search(self) -> _Search:
-        """Some columns, and a few of each one's edges. Fewer cells gather less noise."""
-        columns = np.sort(self.random.permutation(len(self.sizes))[: self.searched])
+        """Some columns, and a few of each one's edges, since fewer cells gather less noise.
+
+        Those that have served before are likelier. The least of some exponential keys, each over
+        its weight, are a weighted sample.
+        """
+        weights = 1 + _MERIT_WEIGHT * self.merits / (self.merits.mean() + _TINY)
+        order = np.argsort(self.random.exponential(size=len(weights)) / weights)
+        columns = np.sort(order[: self.searched])
         gains, bins = self.gains[columns], np.arange(self.gains.shape[1])
-        # Edges that have served before are likelier. The least keys are a weighted sample.
-        usual = gains.sum(axis=1, keepdims=True) / self.sizes[columns, None] + 1e-9
-        keys = self.random.exponential(size=gains.shape) / (1 + _MEMORY * gains / usual)
+        usual = gains.sum(axis=1, keepdims=True) / self.sizes[columns, None] + _TINY
+        keys = self.random.exponential(size=gains.shape) / (1 + gains / usual)
         keys[bins >= self.sizes[columns, None]], keys[:, :2] = np.inf, -1
         limit = np.sort(keys, axis=1)[:, :_SEARCHED_CELLS][:, -1:]
         opens_cell = ((keys <= limit) | ~self.ordered[columns, None]) & (keys < np.inf)
         cells = np.cumsum(opens_cell).reshape(keys.shape) - 1
         return _Search(columns, cells, np.append(cells[:, 0], cells[-1, -1] + 1))
 
-    def _histograms(self, level: int, search: _Search, tree: int, values: np.ndarray) -> np.ndarray:
-        if (outputs := values.shape[1] // 2) > 1:
-            turn = (tree * (_SEARCHED_OUTPUTS - 1) + np.arange(_SEARCHED_OUTPUTS)) % outputs
-            values = values.take(np.append(turn, outputs + turn), axis=1)
-        sums = np.zeros((2**level, search.starts[-1], values.shape[1]))
-        splits = self.columns[level], self.right[level]
-        sum_by_bin(self.bins, *splits, search.columns, search.cells, values, sums)
+    def _histograms(self, search: _Search, number: int, values: np.ndarray) -> np.ndarray:
+        """(nodes, cells, values). The nodes of each level are those of another tree."""
+        outputs = values.shape[1] // 2
+        turn = np.arange(min(outputs, _SEARCHED_OUTPUTS))
+        trees = number - np.arange(self.depth)[:, None]
+        chosen = (trees * (_SEARCHED_OUTPUTS - 1) + turn) % outputs
+        sums = np.zeros((2**self.depth - 1, search.starts[-1], 2 * len(turn)))
+        places = np.hstack([chosen, outputs + chosen])
+        splits = self.columns, self.right
+        sum_by_bin(self.bins, *splits, search.columns, search.cells, values, places, sums)
         return sums
 
-    def _split(self, level: int, search: _Search, total: Sum) -> None:
+    def _split(self, search: _Search, total: Sum) -> None:
         total.values[:, :, total.values.shape[2] // 2 :] *= MAX_CURVATURE
         rules = self.schedule.penalty, total.noise, MIN_SUPPORT + 2 * total.noise
         ordered = self.ordered[search.columns]
         best, gains, right = best_splits(total.values, search.starts, ordered, *rules)
-        nodes, sides = slice(2**level - 1, 2 ** (level + 1) - 1), search.cells[best]
-        sides = np.take_along_axis(right, sides, axis=1)
-        self.columns[level, nodes] = search.columns[best]
-        self.right[level, nodes] = np.packbits(sides, axis=1, bitorder="little")
-        np.add.at(self.gains, (search.columns[best], 1 + sides[:, 1:].argmax(axis=1)), gains)
+        nodes, columns = np.arange(len(best)), search.columns[best]
+        levels = np.log2(nodes + 1).astype(int)
+        sides = np.take_along_axis(right, search.cells[best], axis=1)
+        self.columns[levels, nodes] = columns
+        self.right[levels, nodes] = np.packbits(sides, axis=1, bitorder="little")
+        np.add.at(self.gains, (columns, 1 + sides[:, 1:].argmax(axis=1)), gains)
+        beyond_chance = np.maximum(gains - _CHANCE_GAIN, 0)
+        np.add.at(self.merits, columns, beyond_chance)
+        np.add.at(self.merits, self.columns[levels[1:], (nodes[1:] - 1) // 2], beyond_chance[1:])
 
     def _leaves(self, total: Sum) -> np.ndarray:
         """A Newton step for each leaf and output, and none for a leaf with too few rows."""

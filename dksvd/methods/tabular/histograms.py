@@ -14,34 +14,41 @@ def sum_by_bin(
     searched: np.ndarray,
     cells: np.ndarray,
     values: np.ndarray,
+    places: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Add each row's values to sums (nodes of one level, cells, values).
+    """Add each row's values to sums (nodes, cells, values), at one node of each level.
 
-    cells gives the cell of each bin of each searched column.
+    The tree at place n of columns and right leads to the node of level n, and places[n] says which
+    values it sums. cells gives the cell of each bin of each searched column.
     """
-    nodes, _, width = sums.shape
+    own_cells = np.empty(len(searched), np.int64)
     for row in range(len(bins)):
-        node = descend(bins, row, columns, right, nodes)
-        if width == 2:  # two classes, for which a fixed width is far faster
-            first, second = values[row, 0], values[row, 1]
-            for place in range(len(searched)):
-                cell = cells[place, bins[row, searched[place]]]
-                sums[node, cell, 0] += first
-                sums[node, cell, 1] += second
-        else:
-            for place in range(len(searched)):
-                cell = cells[place, bins[row, searched[place]]]
-                for value in range(width):
-                    sums[node, cell, value] += values[row, value]
+        for at in range(len(searched)):
+            own_cells[at] = cells[at, bins[row, searched[at]]]
+        for level in range(len(places)):
+            node = descend(bins, row, columns, right, level, level)
+            for output in range(0, places.shape[1], 2):  # two at a time is far faster
+                first = values[row, places[level, output]]
+                second = values[row, places[level, output + 1]]
+                for at in range(len(searched)):
+                    sums[node, own_cells[at], output] += first
+                    sums[node, own_cells[at], output + 1] += second
 
 
 @kernel
-def find_leaves(bins: np.ndarray, columns: np.ndarray, right: np.ndarray) -> np.ndarray:
-    leaves = np.empty(len(bins), np.int64)
+def sum_by_leaf(
+    bins: np.ndarray, columns: np.ndarray, right: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's leaf in the last tree, and each leaf's sums of the values and then its rows."""
+    depth, nodes = len(columns) - 1, columns.shape[1]
+    reached, sums = np.empty(len(bins), np.int64), np.zeros((nodes + 1, values.shape[1] + 1))
     for row in range(len(bins)):
-        leaves[row] = descend(bins, row, columns, right, len(columns) + 1)
-    return leaves
+        reached[row] = leaf = descend(bins, row, columns, right, depth, depth) - nodes
+        for at in range(values.shape[1]):
+            sums[leaf, at] += values[row, at]
+        sums[leaf, -1] += 1
+    return reached, sums
 
 
 @kernel
@@ -130,7 +137,8 @@ def warm_up() -> None:
     """Compile the kernels, or load them from the cache."""
     bins, sums, places = np.zeros((1, 1), np.uint16), np.zeros((1, 1, 2)), np.arange(2)
     columns, right = np.zeros((1, 1), np.int32), np.zeros((1, 1, 1), np.uint8)
-    sum_by_bin(bins, columns[0], right[0], places[:1], places[None], np.zeros((1, 2)), sums)
-    find_leaves(bins, columns[0], right[0])
+    values, one = np.zeros((1, 2)), places[None]
+    sum_by_bin(bins, columns, right, places[:1], one, values, one, sums)
+    sum_by_leaf(bins, columns, right, values)
     best_splits(sums, places, np.ones(1, bool), 1.0, 0.0, 1.0)
     add_trees(bins, columns, right, np.zeros((1, 2, 1), np.float32), np.zeros((1, 1)))

@@ -19,39 +19,47 @@ from dksvd.methods.method import Demand, Method
 from dksvd.methods.tabular import columns
 from dksvd.methods.tabular.boosting import MAX_BATCH_ROWS, Growing, Schedule, boost, scores_of
 from dksvd.methods.tabular.logistic import logistic_bytes, logistic_stages, refitting_stage
-from dksvd.methods.tabular.newton import Fit
 from dksvd.methods.tabular.outputs import Outputs
 from dksvd.methods.tabular.weighing import weighing_stages
+from dksvd.models.linear import LinearClassifier
 from dksvd.models.quantiles import Quantiles
 from dksvd.models.trees import MISSING_BIN, BinnedColumn, Bins, BoostedTrees, mask_bytes
 
+# A column gets a bin for so many rows, within a range that keeps a split's mask at 32 bytes. Where
+# the columns are many of one kind, or under --epsilon, fewer bins gather less noise.
 _ROWS_PER_BIN, _BINS_RANGE, _COARSE_BINS = 10, (8, 254), 12
-_LOOSE_REPEATS, _MAX_PARTS = 2, 8
-_ROWS_PER_LEAF, _DEPTH_RANGE = 100, (3, 5)
-_USUAL = Schedule(trees=15, all_trees=195, learning_rate=0.1, penalty=10.0)
-# While a step cuts the validation loss by this share, there is more to learn than slow steps could.
-_FAST_GAIN, _FAST_RATE, _FAST_PENALTY = 0.03, 0.4, 1.0
-_PATIENCE = 3  # steps without a better validation loss
-_UNCHECKED_TREES = 60  # without validation rows
+# A value that fills more quantiles than this is shared by many rows. The span between two others
+# is cut into so many parts at most.
+_MAX_LOOSE_REPEATS, _MAX_PARTS = 2, 8
+_ROWS_PER_LEAF, _DEPTH_RANGE = 100, (3, 5)  # each level doubles the length of the sums
+# The logistic model fits its own rows too well to leave the trees much to see, so they start from
+# this share of its scores.
+_LINEAR_WEIGHT = 0.5
+_USUAL = Schedule(trees=15, all_trees=195, learning_rate=0.1, penalty=12.0)
+_MIN_STEPS, _MAX_STEPS = 4, 40  # the first few only make up for the logistic model's other share
+# While a step cuts the validation loss by the first share, boosting goes on past the usual trees.
+# At the second, there is more to learn than slow steps could.
+_STEADY_GAIN, _FAST_GAIN = 0.005, 0.02
+_FAST_RATE, _FAST_PENALTY = 0.3, 2.0
+# Boosting stops after so many steps without a better validation loss. A loss that is within a few
+# nats of the best is as good, and then more trees are steadier.
+_PATIENCE, _TOLERANCE = 3, 2.0
+_UNCHECKED_TREES = 90  # without validation rows
 _PRIVATE, _PRIVATE_DEPTH = Schedule(trees=12, all_trees=12, learning_rate=0.3, penalty=10.0), 3
 _PRIVATE_BUDGET = 0.4  # beside 1 for the logistic regression
 # When to stop is the trees' main setting, so large tables spare more rows for it than usual.
 _VALIDATION_SHARE, _MAX_VALIDATION_ROWS = 0.1, 10_000
-# The most that one row counts for in a check, and the noise as a share of that.
-_MAX_CHANGE, _MAX_LOSS, _MIN_NOISE = (
-    2.0,
-    8.0,
-    0.25,
-)
+_MAX_CHANGE, _MAX_LOSS = 2.0, 8.0  # the most that one row counts for in a check
+_MIN_NOISE = 0.25  # as a share of that
 
 
 class Checks(Tagged):
     """What the validation rows have said of the trees."""
 
-    best_trees: int | None = None  # so many had the least loss; None before the first check
+    best_trees: int | None = None  # so many are kept; None before the first check
     excess: float = 0.0  # the total loss now, over the least
     idle_steps: int = 0  # since the least
-    last_step: int | None = None  # once boosting has stopped
+    steps: int | None = None  # in all, once that is not the usual number
     fast: bool = False
 
 
@@ -85,11 +93,9 @@ def tree_stages(job: Job, state: State, trees: int | None = None) -> list[Stage]
     schedule, checks = _PRIVATE if job.epsilon else _USUAL, state.get(Checks)
     if trees is None and not job.epsilon and not state[Census].validation_share:
         trees = _UNCHECKED_TREES
-    if trees is not None:
-        schedule = replace(schedule, all_trees=trees)
-    steps = math.ceil(schedule.all_trees / schedule.trees)
-    steps = (checks and checks.last_step) or steps
-    step, sums = partial(_boost_and_check, schedule), schedule.trees + 1
+    usual, most = (trees, trees) if trees is not None else (schedule.all_trees, math.inf)
+    steps = (checks and checks.steps) or math.ceil(usual / schedule.trees)
+    step, sums = partial(_boost_and_check, replace(schedule, all_trees=usual), most), schedule.trees + 1
     return [
         columns.STAGE,
         *(stage for stage in logistic_stages(job, state) if stage.name != columns.STAGE.name),
@@ -121,7 +127,7 @@ def _hold_out_more(job: Job, state: State) -> State:
 
 
 def _start(job: Job, state: State) -> State:
-    rows, classes = state[Census].training.sum(), len(state[Census].counts)
+    rows, linear = state[Census].training.sum(), state[LinearClassifier]
     count = int(np.clip(rows / _ROWS_PER_BIN, *_BINS_RANGE))
     count = _COARSE_BINS if job.epsilon or state.get(Quantiles) is None else count
     # An encoder's features are left to the logistic regression, which does better with them.
@@ -131,20 +137,27 @@ def _start(job: Job, state: State) -> State:
     binned = [_binned(column, count, rows) for column in described]
     # A column with one value could be split only by the noise.
     varied = [own for own in binned if own.size - (own.missing_bin != MISSING_BIN) > 1]
-    inputs = state[Fit].design.extractor.inputs
+    inputs = linear.extractor.inputs
     bins = Bins(input_count=inputs, columns=varied or [BinnedColumn(source=0, missing_bin=1)])
     depth = int(np.clip(math.log2(max(1, rows / _ROWS_PER_LEAF)), *_DEPTH_RANGE))
     depth = _PRIVATE_DEPTH if job.epsilon else depth
     tested = np.zeros((depth + 1, 2**depth - 1), np.int32)
     right = np.zeros((*tested.shape, mask_bytes(bins)), np.uint8)
+    linear_weight = 1.0 if job.epsilon else _LINEAR_WEIGHT
     trees = BoostedTrees(
         extractor=bins,
         columns=tested[:0],
         right=right[:0],
-        leaves=np.zeros((0, 2**depth, classes), np.float32),
-        intercept=np.zeros(classes),
+        leaves=np.zeros((0, 2**depth, linear.classes), np.float32),
+        intercept=(1 - linear_weight) * linear.intercept,
     )
-    growing = Growing(columns=tested, right=right, gains=np.zeros((bins.width, bins.sizes.max())))
+    growing = Growing(
+        columns=tested,
+        right=right,
+        gains=np.zeros((bins.width, bins.sizes.max())),
+        merits=np.zeros(bins.width),
+        linear_weight=linear_weight,
+    )
     return state.having(trees, growing, Checks())
 
 
@@ -170,15 +183,15 @@ def _finer(sample: np.ndarray, rows: float) -> np.ndarray:
     A column that is mostly one value has few quantiles left for all its others.
     """
     values, repeats = np.unique(sample, return_counts=True)
-    loose = np.minimum(repeats[:-1], repeats[1:]) <= _LOOSE_REPEATS
-    parts = int(np.clip(_LOOSE_REPEATS * rows / len(sample) / _ROWS_PER_BIN, 1, _MAX_PARTS))
+    loose = np.minimum(repeats[:-1], repeats[1:]) <= _MAX_LOOSE_REPEATS
+    parts = int(np.clip(_MAX_LOOSE_REPEATS * rows / len(sample) / _ROWS_PER_BIN, 1, _MAX_PARTS))
     return np.union1d(values, np.linspace(values[:-1][loose], values[1:][loose], parts, False))
 
 
-def _boost_and_check(schedule: Schedule, site: Site, state: State) -> Summing[State]:
+def _boost_and_check(schedule: Schedule, most: float, site: Site, state: State) -> Summing[State]:
     checks, before = state[Checks], state
-    left = schedule.all_trees - state.iteration * schedule.trees
-    schedule = replace(schedule, trees=min(schedule.trees, left))
+    left = most - state.iteration * schedule.trees
+    schedule = replace(schedule, trees=int(min(schedule.trees, left)))
     if checks.fast:
         schedule = replace(schedule, learning_rate=_FAST_RATE, penalty=_FAST_PENALTY)
     state = yield from boost(schedule, "train", site, state)
@@ -193,20 +206,28 @@ def _boost_and_check(schedule: Schedule, site: Site, state: State) -> Summing[St
     own = np.clip([(now - earlier) / _MAX_CHANGE, now / _MAX_LOSS], -1, 1).sum(axis=1)
     total = yield Contribution(Kind.VALIDATION, own, math.sqrt(2), _MIN_NOISE)
     change, loss = (total.values * [_MAX_CHANGE, _MAX_LOSS]).tolist()
-    excess, fast = (
-        checks.excess + change,
-        -change - 2 * _MAX_CHANGE * total.noise > _FAST_GAIN * loss,
-    )
-    if excess < 0:
-        checks = Checks(best_trees=len(state[BoostedTrees].columns), fast=fast)
-    else:
-        idle = checks.idle_steps + 1
-        last = state.iteration + 1 if idle >= _PATIENCE else None
-        checks = Checks(
-            best_trees=checks.best_trees or 0, excess=excess, idle_steps=idle, last_step=last
-        )
+    sure_gain = (-change - 2 * _MAX_CHANGE * total.noise) / max(loss, 1)
+    checks = _checked(checks, state, change, sure_gain, may_go_on=most == math.inf)
     rows_in_all = state[Census].counts.sum() * state[Census].validation_share
     return state.charting("validation loss", max(0, loss) / rows_in_all).having(checks)
+
+
+def _checked(last: Checks, state: State, change: float, gain: float, may_go_on: bool) -> Checks:
+    """change is that of the total validation loss in this step, and gain is a share of that loss."""
+    done, trees = state.iteration + 1, len(state[BoostedTrees].columns)
+    excess = max(0.0, last.excess + change) if done > _MIN_STEPS else 0.0
+    idle, steps = last.idle_steps + 1 if excess else 0, last.steps
+    if idle >= _PATIENCE:
+        steps = done
+    elif may_go_on and trees >= _USUAL.all_trees:
+        steps = min(_MAX_STEPS, done + (gain > _STEADY_GAIN))
+    return Checks(
+        best_trees=trees if excess < _TOLERANCE else last.best_trees,
+        excess=excess,
+        idle_steps=idle,
+        steps=steps,
+        fast=done > 1 and gain > _FAST_GAIN,
+    )
 
 
 def _keep_best(state: State) -> State:

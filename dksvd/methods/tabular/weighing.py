@@ -8,6 +8,7 @@ import numpy as np
 from dksvd.engine.job import Job
 from dksvd.engine.stage import Stage
 from dksvd.engine.state import Census, State
+from dksvd.methods.tabular.boosting import Growing
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.predictor import Predictor
@@ -20,7 +21,7 @@ from dksvd.steps.calibration import Grid, calibration_stage
 _OCTAVES = np.array([-2, -1.25, -0.75, -0.45, -0.25, -0.1, 0, 0.1, 0.25, 0.45, 0.7, 1, 1.4, 2])
 _OCTAVES_SCALE, _LOOSE_OCTAVES_SCALE = 0.12, 0.6
 _PRIVATE_OCTAVES = np.array([-3, -1, -0.5, 0, 0.5, 1, 1.5, 2.25])
-_TREE_WEIGHTS, _TREE_WEIGHT_STD = np.array([0.4, 0.7, 1, 1.3]), 0.3
+_TREE_WEIGHTS, _USUAL_TREE_WEIGHT, _TREE_WEIGHT_STD = np.array([0, 0.4, 0.8, 1.2]), 0.8, 0.4
 _DICTIONARY_SHARES = np.array([0, 0.15, 0.3, 0.5, 0.7, 0.85, 1])
 _DICTIONARY_INVERSE_TEMPERATURE = 8.0  # at which they are about calibrated alone
 _PRIOR_OFFSETS, _PRIOR_STD = np.array([-0.4, 0, 0.4]), 0.3  # only the dictionaries need them
@@ -48,14 +49,15 @@ def blend_grid(job: Job, state: State) -> Grid:
     scale = _LOOSE_OCTAVES_SCALE if job.epsilon or state.get(Quantiles) is None else _OCTAVES_SCALE
     scale += share * (_LOOSE_OCTAVES_SCALE - scale)
     log_prior = -1.5 * np.log1p((octave / scale) ** 2 / 2) - np.log(scale)
-    log_prior -= (((tree_weight - 1) / _TREE_WEIGHT_STD) ** 2 + (offset / _PRIOR_STD) ** 2) / 2
+    log_prior -= (((tree_weight - _USUAL_TREE_WEIGHT) / _TREE_WEIGHT_STD) ** 2 + (offset / _PRIOR_STD) ** 2) / 2
     if len(axes[0]) > 1:  # the points are unevenly spaced
         log_prior += np.log(np.interp(octave, axes[0], np.gradient(axes[0])))
 
-    factor = 2**octave
+    # The trees' weight leads from the logistic model alone to the boosted model as it was trained.
+    factor, replaced = 2**octave, 1 - state[Growing].linear_weight if trees else 0
     weights = {
         DictionaryClassifier: factor * share * _DICTIONARY_INVERSE_TEMPERATURE,
-        LinearClassifier: factor * (1 - share),
+        LinearClassifier: factor * (1 - share) * (1 - tree_weight * replaced),
         BoostedTrees: factor * (1 - share) * tree_weight,
     }
     # The factor scales each score's distance from the classes' shares, and not the shares.
