@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from dksvd.aggregation.aggregator import Aggregator
 from dksvd.data.columns import Columns
 from dksvd.data.encoding import Encoding
@@ -18,7 +20,9 @@ from dksvd.pipeline.validation import validation_stages
 from dksvd.steps import census, columns, consistency, evaluation, explaining, images, vocabulary
 
 # Shares of the privacy budget. The method gets what is left.
-_NAMES, _COUNTS, _MOMENTS, _IMAGE_FEATURES = 0.01, 0.005, 0.08, 0.15
+_CLASS_NAMES, _CATEGORY_NAMES = 0.01, 0.05  # each column of text dilutes the latter
+_COUNTS_PER_CLASS, _COUNTS_RANGE = 0.0006, (0.005, 0.05)  # many classes have few rows each
+_MOMENTS, _ENCODED_MOMENTS, _IMAGE_FEATURES = 0.08, 0.02, 0.15
 _CONSISTENCY, _EXPLANATION, _GROUP_TEST = 0.005, 0.01, 0.04
 
 
@@ -39,10 +43,15 @@ def make_trainer(
 
 
 def plan_stages(job: Method, state: State) -> list[Stage]:
-    parts = [(_NAMES, [vocabulary.STAGE]), (_COUNTS, [census.STAGE])]
-    if state.get(Census):
-        patches = images.wanted(job, state.encoding.columns)
-        parts.append((_IMAGE_FEATURES, [images.STAGE]) if patches else (_MOMENTS, [columns.STAGE]))
+    encoding = state.encoding
+    counting = float(np.clip(_COUNTS_PER_CLASS * len(encoding.classes), *_COUNTS_RANGE))
+    parts = [(_names_share(job, state), [vocabulary.STAGE]), (counting, [census.STAGE])]
+    if state.get(Census) and images.wanted(job, encoding.columns):
+        parts.append((_IMAGE_FEATURES, [images.STAGE]))
+    elif state.get(Census):
+        encoder = encoding.columns.encoder
+        one_sum = encoder and encoder.sha256 and encoder.width == encoding.width
+        parts.append((_ENCODED_MOMENTS if one_sum else _MOMENTS, [columns.STAGE]))
     if state.get(Moments):
         parts.append((_CONSISTENCY, [consistency.STAGE]))
         last = [(_EXPLANATION, [explaining.STAGE])] if explaining.wanted(state) else []
@@ -51,6 +60,11 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
         parts += [(left, job.stages(state)), *last]
         parts.append((_test_share(job) or 1 - _NAMES - _COUNTS, [test]))
     return budgeted(parts)
+
+
+def _names_share(job: Method, state: State) -> float:
+    unlisted = len(state.encoding.columns.texts) > len(job.levels)
+    return _CATEGORY_NAMES if unlisted else _CLASS_NAMES
 
 
 def _test_share(job: Method) -> float:
@@ -63,7 +77,7 @@ def _training_stages(job: Method, state: State, for_fold: bool) -> list[Stage]:
     shared = [vocabulary.STAGE, evaluation.STAGE, *[consistency.STAGE, explaining.STAGE] * for_fold]
     dropped = {stage.name for stage in shared}
     return [
-        replace(stage, budget=stage.budget / (1 - _NAMES - _test_share(job)))
+        replace(stage, budget=stage.budget / (1 - _names_share(job, state) - _test_share(job)))
         for stage in plan_stages(job, state)
         if stage.name not in dropped
     ]

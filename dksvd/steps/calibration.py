@@ -58,7 +58,7 @@ def calibration_stage(grid: Callable[[State], Grid] = temperatures) -> Stage:
         skipped = state.noting("A site left during calibration, which was skipped.")
         return _calibrated(skipped, grid(state), 0)
 
-    return Stage("calibration", partial(_calibrate, grid), budget=0.05, skip=skip)
+    return Stage("calibration", partial(_calibrate, grid), budget=0.07, skip=skip)
 
 
 def _calibrate(make_grid: Callable[[State], Grid], site: Site, state: State) -> Summing[State]:

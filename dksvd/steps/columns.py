@@ -18,6 +18,7 @@ from dksvd.steps.quantiles import PRIVATE_SPLITS, SPLITS, as_quantiles, measure_
 _SIGNAL_BATCH_SHARE = 0.25  # of the batch limit. Under --epsilon, more rows outweigh the noise.
 _CATEGORIES_SHARE = 0.2  # of the privacy budget
 _TRIAL_SHARE = 0.7  # for the moments of many columns, which may turn out to be no signal
+_LENGTHS_SHARE, _UNIT_TOLERANCE = 0.03, 0.01  # the latter allows for half precision
 _MAX_NAMED = 20
 _ENCODED_SHARE = 0.3  # for an encoder's features, if there are other columns too
 _UNIT_NOISE_ROWS = 2  # the length of the noise in a sum of rows of length one
@@ -36,6 +37,10 @@ def describe_columns(site: Site, state: State, as_table: bool = False) -> Summin
     rate = min(1.0, wanted / census.counts.sum())
     values = site.rows(state, "learning").sample(rate, state.step).features()
     expected, share = census.learning.sum() * rate, 1.0
+    if may_be_signal and site.job.epsilon:
+        share -= _LENGTHS_SHARE
+        if (yield from spending(_LENGTHS_SHARE, _have_length_one(values, expected))):
+            return state.having((yield from spending(share, measure_unit_rows(values, expected))))
     if may_be_signal:
         found = yield from spending(_TRIAL_SHARE, moments.measure(values, expected))
         if encoding.columns.encoder or likely_scaling(found) != "standard":
@@ -69,6 +74,13 @@ def _describe_with_encoder(site: Site, state: State) -> Summing[State]:
         for name in ("mean", "std", "present")
     }
     return table.having(ordinary.replace(**joined, encoded=(start, end)))
+
+
+def _have_length_one(values: np.ndarray, rows: float) -> Summing[bool]:
+    """As embeddings that were made elsewhere do. Noise would drown a histogram for each column."""
+    own = np.isclose(np.linalg.norm(values.astype(float), axis=1), 1, atol=_UNIT_TOLERANCE)
+    total = yield Contribution(Kind.MOMENTS, own.sum(keepdims=True, dtype=float), 1, min_noise=1)
+    return bool(total.values[0] > max(rows / 2, 3 * total.noise))
 
 
 def measure_unit_rows(values: np.ndarray, rows: float) -> Summing[Moments]:

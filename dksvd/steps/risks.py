@@ -1,4 +1,4 @@
-"""Platt scaling of two classes under --epsilon, from one histogram.
+"""Platt scaling of two classes under --epsilon, from a histogram.
 
 The noise leaves a private model's scores too flat or too steep, and off centre. A row is in one
 cell of the histogram, so its sum costs far less of the budget than a grid of losses would.
@@ -13,6 +13,8 @@ from dksvd.engine.stage import Summing
 _CENTERS = np.arange(-8.0, 8.5, 0.75)  # in logits from the prevalence
 # Normal priors about zero for the intercept and the slope, where every row gets the prevalence.
 _PRIOR_PRECISIONS = np.array([0.25, 1.0])
+_HISTOGRAM_SHARE = 0.6  # of the privacy budget
+_INTERCEPT_STD = 0.3  # how far the histogram's intercept is usually off, in logits
 _ITERATIONS, _MAX_MOVE = 40, 0.5
 
 
@@ -22,8 +24,18 @@ def fit_risks(
     """The intercept and slope that turn scores into log-odds, both less the prevalence's."""
     bins = np.searchsorted((_CENTERS[1:] + _CENTERS[:-1]) / 2, scores)
     own = np.bincount(2 * bins + positive, minlength=2 * len(_CENTERS)).reshape(-1, 2)
-    total = yield Contribution(Kind.VALIDATION, own.astype(float), sensitivity=1, min_noise=1)
-    return _regress(total, prevalence)
+    counts = yield Contribution(Kind.VALIDATION, own.astype(float), 1, 1, _HISTOGRAM_SHARE)
+    intercept, slope = _regress(counts, prevalence)
+
+    # Bins with few cases drown in the noise. One more sum makes the mean risk right over them all.
+    errors = positive - expit(prevalence + intercept + slope * scores)
+    missed = yield Contribution(
+        Kind.VALIDATION, errors.sum(keepdims=True), 1, 1, 1 - _HISTOGRAM_SHARE
+    )
+    risks = expit(prevalence + intercept + slope * _CENTERS)
+    curvature = max(1.0, counts.values.sum(axis=1) @ (risks * (1 - risks)))
+    move = missed.values[0] / (curvature + (missed.noise / _INTERCEPT_STD) ** 2 / curvature)
+    return intercept + float(np.clip(move, -_MAX_MOVE, _MAX_MOVE)), slope
 
 
 def _regress(counts: Sum, prevalence: float) -> tuple[float, float]:

@@ -15,8 +15,11 @@ from dksvd.models.scaler import Moments, likely_scaling, make_scaler
 
 # A straight line is cut off so many standard deviations out, where a value is surely a mistake.
 _MAX_STANDARD_SCORE = 32
+_MIN_SHARE = 1e-3  # of rows with a value, where the noise hides them
 _FENCE = 3  # interquartile ranges beyond a quartile, as Tukey has it
 _ENCODED_VARIANCE = 8  # of an encoder's features together, beside 1 for a number column
+# Bends say less than a line. Made smaller, they take less of the length that sets a row's noise.
+_BEND_SIZE = 0.5
 _DENSE_CONSTANT = 0.25  # beside a usual row of length one
 
 
@@ -33,7 +36,12 @@ class Design(Record):
     extractor: FeatureExtractor
     roles: Array
     groups: Array  # the features of one column in one role have the same number
-    length: float  # of a usual row of features
+    squares: Array  # each feature's mean square
+
+    @property
+    def length(self) -> float:
+        """Of a usual row of features."""
+        return math.sqrt(self.squares.sum())
 
 
 class _Feature(NamedTuple):
@@ -82,7 +90,7 @@ def dense_design(state: State) -> Design:
     scaler = make_scaler(moments, "standard" if likely_scaling(moments) == "standard" else "center")
     scaler = scaler.replace(constant=_DENSE_CONSTANT * scaler.constant)
     roles = np.append(np.full(scaler.inputs, Role.LINE), Role.CONSTANT)
-    return Design(extractor=scaler, roles=roles, groups=roles, length=1.0)
+    return Design(extractor=scaler, roles=roles, groups=roles, squares=np.full(len(roles), 1 / len(roles)))
 
 
 def _fences(sample: np.ndarray) -> np.ndarray:
@@ -93,12 +101,14 @@ def _fences(sample: np.ndarray) -> np.ndarray:
 
 
 def _ramps(role: Role, column: Column, knots: np.ndarray) -> list[_Feature]:
-    """One from each knot to the next. Together they have a variance of one."""
+    """One from each knot to the next. Together they have a variance of one, or less if they bend."""
     widths = np.diff(knots)
     heights = np.clip((column.sample[:, None] - knots[:-1]) / widths, 0, 1)
     centers, variances = knots[:-1] + widths * heights.mean(axis=0), heights.var(axis=0)
     gains = 1 / (widths * math.sqrt(variances.sum()))
-    squares = (1 - column.missing) * variances / variances.sum()
+    squares = max(1 - column.missing, _MIN_SHARE) * variances / variances.sum()
+    if role == Role.BEND:
+        gains, squares = _BEND_SIZE * gains, _BEND_SIZE**2 * squares
     return [
         _Feature(role, column.source, low, high, center, gain, 0, square)
         for low, high, center, gain, square in zip(
@@ -144,5 +154,5 @@ def _design(state: State, groups: list[list[_Feature]]) -> Design:
         extractor=PiecewiseLinear(input_count=len(state[Moments].mean), **arrays),
         roles=roles,
         groups=np.repeat(np.arange(len(groups)), [*map(len, groups)]),
-        length=math.sqrt(squares.sum()),
+        squares=squares,
     )

@@ -33,7 +33,7 @@ from dksvd.models.quantiles import Quantiles
 _KNOTS_RANGE, _PRIVATE_KNOTS, _MAX_RAMPS = (6, 24), 8, 400
 
 # The first penalties are precisions: at 4, a column moves the log-odds by about a half.
-_PENALTIES = {Role.CONSTANT: 0.01, Role.LINE: 2, Role.BEND: 8, Role.CATEGORY: 4, Role.MISSING: 2}
+_PENALTIES = {Role.CONSTANT: 0.01, Role.LINE: 2, Role.BEND: 2, Role.CATEGORY: 4, Role.MISSING: 2}
 _PENALTIES[Role.ENCODED] = 0.5
 _DENSE_PENALTY = 0.02  # rows of length one need far larger weights
 _STRAIGHT_PENALTY = 0.01  # only so that a term which separates the classes stays finite
@@ -42,9 +42,12 @@ _CURVED = Schedule(steps=5, gradients=4, clip=2)
 _STRAIGHT = Schedule(steps=5, gradients=6, clip=6, adapts=False)
 _DENSE = Schedule(steps=4, gradients=20, clip=1.5, max_loss=6)
 _MANY_CLASSES_GRADIENTS = 8  # their Hessians leave more to the momentum
-# Under --epsilon, short gradients keep the noise low, and stopping early takes a penalty's place.
-_PRIVATE = Schedule(steps=2, gradients=30, clip=1, adapts=False, max_logit_noise=2)
-_PRIVATE_DENSE = Schedule(steps=1, gradients=40, clip=0.7, adapts=False, max_logit_noise=2)
+# Under --epsilon, short gradients keep the noise low, and the mean of most iterates sheds it.
+_PRIVATE = Schedule(
+    steps=1, gradients=50, clip=0.6, adapts=False, max_logit_noise=2, averaged=0.75, usual_curvature=0.05
+)
+_PRIVATE_STRAIGHT = replace(_PRIVATE, clip=2, usual_curvature=0)  # so as to bias no odds ratio
+_PRIVATE_DENSE = Schedule(steps=1, gradients=40, clip=0.4, sums_hessian=False, adapts=False, max_logit_noise=0.25, averaged=0.25)
 
 _HESSIAN_COPIES = 10  # that a step holds at once
 
@@ -65,7 +68,7 @@ class Logistic(Method):
 
     def stages(self, state: State) -> list[Stage]:
         if self.effects == "linear":
-            schedule = replace(_PRIVATE, clip=2) if self.epsilon else _STRAIGHT
+            schedule = _PRIVATE_STRAIGHT if self.epsilon else _STRAIGHT
             start = local_stage("straight lines", _start_straight)
             fitting = _fitting(_lasting(schedule, self.iterations), "learning")
             return [columns.STAGE, start, fitting, odds_stage(schedule)]

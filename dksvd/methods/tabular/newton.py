@@ -25,10 +25,12 @@ MAX_BATCH_VALUES = 2**26  # features of the rows in one step, in the whole feder
 _MAX_HESSIAN_VALUES = 2**20  # past it, the classes share one Hessian
 _HESSIAN_SHARE = 0.1  # of a step's privacy budget
 _GUESSED_RANK = 16  # without a Hessian, rows are first taken to vary along so many axes
-_MAX_MOMENTUM = 0.9
 _MAX_OVERSHOOT = 0.5  # of the last move; past it, the moves are halved
 # A group's penalty is drawn towards that of its role, as if by so many well-measured weights.
 _PRIOR_WEIGHTS = 1.0
+# Where the classes are nearly apart, the Hessian is almost flat and Newton's move can be wild. So
+# no move changes a usual row's score by more than so many logits, plus a share of the weights.
+_MAX_MOVE, _MAX_RELATIVE_MOVE = 12.0, 0.25
 _BLOCK_ROWS = 4096
 
 
@@ -46,8 +48,12 @@ class Schedule:
     steps: int
     gradients: int  # in each step
     clip: float  # the longest gradient of a row, in lengths of a usual row
+    sums_hessian: bool = True
     adapts: bool = True  # whether the penalties are estimated
     max_logit_noise: float = math.inf  # that all the gradients' noise may add to a row's score
+    max_momentum: float = 0.9
+    averaged: float = 0.5  # the share of a step's iterates whose mean is its result
+    usual_curvature: float = 0.0  # of a row's loss. If it is set, the noise raises the penalties.
     max_loss: float = math.inf  # a row with more is an outlier, and is left out
 
 
@@ -143,7 +149,7 @@ def newton_step(schedule: Schedule, part: Part, site: Site, state: State) -> Sum
     batch = Batch(schedule, part, site, state)
     weights, outputs = model.weights[:, batch.outputs.classes], len(batch.outputs)
     curvature, share = None, 1.0
-    if len(weights) <= MAX_HESSIAN_WIDTH:
+    if len(weights) <= MAX_HESSIAN_WIDTH and schedule.sums_hessian:
         shared = bool(site.job.epsilon) or outputs * len(weights) ** 2 > 2 * _MAX_HESSIAN_VALUES
         curvature = yield from spending(_HESSIAN_SHARE, batch.curvature(weights, shared))
         share -= _HESSIAN_SHARE
@@ -156,42 +162,55 @@ def newton_step(schedule: Schedule, part: Part, site: Site, state: State) -> Sum
 def _descend(
     batch: Batch, fit: Fit, curvature: Curvature | None, weights: np.ndarray
 ) -> Summing[tuple[np.ndarray, Fit]]:
-    """The mean of the later half of the iterates, which sheds much of the noise."""
+    """The mean of the later iterates, which sheds much of the noise."""
     count, damping = batch.schedule.gradients, fit.damping
     ahead, move, momentum_age, iterates = weights, np.zeros_like(weights), 0, []
     for number in range(count):
         total = yield from spending(1 / count, batch.gradient(ahead))
-        gradient = total.values.T + fit.penalties[:, None] * ahead
         if not number:
-            metric = _Metric(batch, fit, curvature, total.noise)
+            penalties = _noisy_penalties(batch, fit, total.noise)
+            metric = _Metric(batch, penalties, curvature, total.noise)
+        gradient = total.values.T + penalties[:, None] * ahead
         # A gradient that clearly points back along the last move shows that it went too far.
         if (back := np.vdot(gradient, move) - 2 * total.noise * np.linalg.norm(move)) > 0:
             momentum_age = 0
             if back > _MAX_OVERSHOOT * damping * metric.square(move):
                 damping *= 2
-        moved = ahead - metric.solve(gradient) / damping
+        newton = metric.solve(gradient) / damping
+        reach = _MAX_MOVE / batch.design.length + _MAX_RELATIVE_MOVE * np.linalg.norm(ahead, axis=0)
+        moved = ahead - newton * clip_factors(np.linalg.norm(newton, axis=0) / reach, 1)
         move, weights = moved - weights, moved
-        ahead = weights + min(_MAX_MOMENTUM, momentum_age / (momentum_age + 3)) * move
+        ahead = weights + min(batch.schedule.max_momentum, momentum_age / (momentum_age + 3)) * move
         momentum_age += 1
         iterates.append(weights)
-    return np.mean(iterates[count // 2 :], axis=0), fit.replace(damping=max(1, damping / 2))
+    kept = iterates[-math.ceil(batch.schedule.averaged * count) :]
+    return np.mean(kept, axis=0), fit.replace(damping=max(1, damping / 2))
+
+
+def _noisy_penalties(batch: Batch, fit: Fit, noise: float) -> np.ndarray:
+    """Noise adds to the variance that the rows give a gradient, so the prior counts for more."""
+    schedule = batch.schedule
+    if not schedule.usual_curvature:
+        return fit.penalties
+    variances = batch.expected_rows * schedule.usual_curvature * batch.design.squares
+    return fit.penalties * (1 + noise**2 / (schedule.steps * schedule.gradients) / variances)
 
 
 class _Metric:
     """The penalised Hessian, raised by as much as the noise may have lowered it."""
 
-    def __init__(self, batch: Batch, fit: Fit, curvature: Curvature | None, noise: float) -> None:
+    def __init__(self, batch: Batch, penalties: np.ndarray, curvature: Curvature | None, noise: float) -> None:
         schedule, length, outputs = batch.schedule, batch.design.length, len(batch.outputs)
         floor = noise * length * math.sqrt(schedule.steps * schedule.gradients)
         floor /= schedule.max_logit_noise
         if curvature is None:
             trace = batch.expected_rows * min(MAX_CURVATURE, 1 / outputs) * length**2
-            self._diagonal = (fit.penalties + max(floor, trace / _GUESSED_RANK))[:, None]
+            self._diagonal = (penalties + max(floor, trace / _GUESSED_RANK))[:, None]
             return
         self._diagonal = None
         # The Hessians leave out how the classes pull on each other, which can double a move.
         self._matrices = curvature.matrices(0) * (1 if outputs == 1 else 2)
-        self._matrices += np.diag(fit.penalties + max(floor, curvature.noise / 2))
+        self._matrices += np.diag(penalties + max(floor, curvature.noise / 2))
         self._inverses = np.linalg.inv(self._matrices)
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
