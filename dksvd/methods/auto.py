@@ -15,6 +15,7 @@ from dksvd.methods.method import Demand, Method
 from dksvd.methods.tabular.logistic import logistic_stages
 from dksvd.methods.tabular.trees import holding_out_stage, last_stages, tree_bytes, tree_stages
 from dksvd.methods.tabular.weighing import blend_grid, weighing_stages
+from dksvd.models.predictor import FeatureExtractor, Predictor
 from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments
 from dksvd.steps.calibration import Grid, make_ensemble
@@ -25,18 +26,20 @@ _DICTIONARY_OPTIONS = DictionaryMethod.model_fields.keys() - Method.model_fields
 }
 # Dictionaries model how measurements vary together. Categories and gaps leave them little to add.
 _MIN_MEASURED_SHARE = 0.85
-# Under --epsilon, classes with fewer rows than this afford only an atom or two each.
-_MIN_ROWS_PER_NOISE_LENGTH = 20
+# Under --epsilon, a class needs so many rows for each unit of the noise's length to afford enough
+# atoms. A signal's classes are far apart even for a linear classifier, so there it takes more.
+_MIN_ROWS_PER_NOISE_LENGTH, _MIN_SIGNAL_ROWS_PER_NOISE_LENGTH = 20, 40
+_COMPANION_BUDGET = 0.5  # of logistic regression, beside 1 for refining the dictionaries
 
 
 class Choice(Enum):
-    """Each value says why."""
+    """Each value tells the user why."""
 
-    ASKED = "the job sets the dictionaries' options"
-    DENSE = "the rows are signals, images or embeddings"
-    MEASUREMENTS = "the table is nearly all measurements, so dictionaries were tried too"
-    MIXED = "the table has categories or gaps"
-    NOISY = "it copes best with the noise of --epsilon on these rows"
+    ASKED = "The job sets options of the dictionaries, so `auto` used dictionaries."
+    DENSE = "The rows are signals, images or embeddings, so `auto` chose dictionaries."
+    MEASUREMENTS = "The table is nearly all measurements, so `auto` tried dictionaries too."
+    MIXED = "The table has categories or gaps, so `auto` tried logistic regression and trees."
+    NOISY = "`auto` chose logistic regression, which copes best with --epsilon on these rows."
 
 
 class Auto(Refined):
@@ -60,7 +63,10 @@ class Auto(Refined):
             return super().companions(state, part)
         if part == "learning":
             return last_stages(self, state)
-        return logistic_stages(self, state) if self.epsilon else tree_stages(self, state)
+        if not self.epsilon:
+            return tree_stages(self, state)
+        stages = logistic_stages(self, state)
+        return [replace(stage, budget=_COMPANION_BUDGET * stage.budget) for stage in stages]
 
     def grid(self, state: State) -> Grid:
         blended = self._choice(state) is Choice.MEASUREMENTS
@@ -81,7 +87,9 @@ class Auto(Refined):
         if self.epsilon:
             per_class = census.learning[census.learned].mean()
             noise = noise_multiplier(self.epsilon, self.delta) * math.sqrt(len(state[Moments].mean))
-            if per_class < _MIN_ROWS_PER_NOISE_LENGTH * noise:
+            signal = quantiles is None and state.get(FeatureExtractor) is None
+            least = _MIN_SIGNAL_ROWS_PER_NOISE_LENGTH if signal else _MIN_ROWS_PER_NOISE_LENGTH
+            if per_class < least * noise:
                 return Choice.NOISY
         if quantiles is None:
             return Choice.DENSE
@@ -93,5 +101,7 @@ class Auto(Refined):
         return Choice.MEASUREMENTS if measured else Choice.MIXED
 
     def _say_what_was_chosen(self, choice: Choice, state: State) -> State:
-        parts = " with ".join(member.summary for member in make_ensemble(self, state).members)
-        return state.noting(f"The model is {parts}: {choice.value}.")
+        used = [member.summary for member in make_ensemble(self, state).members]
+        tried = [member.summary for member in state.all(Predictor) if member.summary not in used]
+        idle = f" It left out what did not help: {'; '.join(tried)}." if tried else ""
+        return state.noting(f"{choice.value} The model has {'; '.join(used)}.{idle}")

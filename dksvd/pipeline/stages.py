@@ -21,7 +21,7 @@ from dksvd.steps import census, columns, consistency, evaluation, explaining, im
 
 # Shares of the privacy budget. The method gets what is left.
 _CLASS_NAMES, _CATEGORY_NAMES = 0.01, 0.05  # each column of text dilutes the latter
-_COUNTS_PER_CLASS, _COUNTS_RANGE = 0.0006, (0.005, 0.05)  # many classes have few rows each
+_COUNTS_PER_CLASS, _COUNTS_RANGE = 0.0006, (0.03, 0.05)  # many classes have few rows each
 _MOMENTS, _ENCODED_MOMENTS, _IMAGE_FEATURES = 0.08, 0.02, 0.15
 _CONSISTENCY, _EXPLANATION, _GROUP_TEST = 0.005, 0.01, 0.04
 
@@ -43,9 +43,9 @@ def make_trainer(
 
 
 def plan_stages(job: Method, state: State) -> list[Stage]:
-    encoding = state.encoding
+    encoding, naming = state.encoding, _names_share(job, state)
     counting = float(np.clip(_COUNTS_PER_CLASS * len(encoding.classes), *_COUNTS_RANGE))
-    parts = [(_names_share(job, state), [vocabulary.STAGE]), (counting, [census.STAGE])]
+    parts = [(naming, [vocabulary.STAGE]), (counting, [census.STAGE])]
     if state.get(Census) and images.wanted(job, encoding.columns):
         parts.append((_IMAGE_FEATURES, [images.STAGE]))
     elif state.get(Census):
@@ -58,7 +58,7 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
         left = 1 - _test_share(job) - sum(share for share, _ in parts + last)
         test = replace(evaluation.STAGE, unused_rows=not _test_share(job))
         parts += [(left, job.stages(state)), *last]
-        parts.append((_test_share(job) or 1 - _NAMES - _COUNTS, [test]))
+        parts.append((_test_share(job) or 1 - naming - counting, [test]))
     return budgeted(parts)
 
 

@@ -107,7 +107,7 @@ def _calibrated(state: State, grid: Grid, log_likelihood: np.ndarray | float) ->
 def sum_log_losses(
     rows: Rows, predictors: list[Predictor], grid: np.ndarray, census: Census
 ) -> Summing[Sum]:
-    """The federation's log-loss on these rows, under each line of weights as in Grid."""
+    """The federation's log-loss on these rows, up to a constant, for each line of a Grid."""
     losses, grid = np.zeros(len(grid)), grid.astype(np.float32)
     never = np.where(census.learned, 0, NEVER).astype(np.float32)[:, None]
     for block in rows.blocks(max(16, _BLOCK_VALUES // len(grid) // len(never))):
@@ -118,8 +118,9 @@ def sum_log_losses(
         logits = np.tensordot(grid, terms, 1) + never  # (candidates, classes, rows)
         leads = logits - logits[:, block.labels, np.arange(len(block))][:, None]
         own = np.log(np.exp(np.clip(leads, -30, _MAX_LOSS)).sum(axis=1))
-        losses += np.minimum(own, _MAX_LOSS).sum(axis=1, dtype=float)
-    sensitivity = _MAX_LOSS * math.sqrt(len(grid))
+        # Only differences matter, and about the middle of its range a loss is half as large.
+        losses += (np.minimum(own, _MAX_LOSS) - _MAX_LOSS / 2).sum(axis=1, dtype=float)
+    sensitivity = _MAX_LOSS / 2 * math.sqrt(len(grid))
     return (yield Contribution(Kind.VALIDATION, losses, sensitivity, _MAX_LOSS * _MIN_NOISE))
 
 

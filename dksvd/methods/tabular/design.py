@@ -90,7 +90,9 @@ def dense_design(state: State) -> Design:
     scaler = make_scaler(moments, "standard" if likely_scaling(moments) == "standard" else "center")
     scaler = scaler.replace(constant=_DENSE_CONSTANT * scaler.constant)
     roles = np.append(np.full(scaler.inputs, Role.LINE), Role.CONSTANT)
-    return Design(extractor=scaler, roles=roles, groups=roles, squares=np.full(len(roles), 1 / len(roles)))
+    return Design(
+        extractor=scaler, roles=roles, groups=roles, squares=np.full(len(roles), 1 / len(roles))
+    )
 
 
 def _fences(sample: np.ndarray) -> np.ndarray:
@@ -101,7 +103,7 @@ def _fences(sample: np.ndarray) -> np.ndarray:
 
 
 def _ramps(role: Role, column: Column, knots: np.ndarray) -> list[_Feature]:
-    """One from each knot to the next. Together they have a variance of one, or less if they bend."""
+    """One from each knot to the next. A line has a variance of one."""
     widths = np.diff(knots)
     heights = np.clip((column.sample[:, None] - knots[:-1]) / widths, 0, 1)
     centers, variances = knots[:-1] + widths * heights.mean(axis=0), heights.var(axis=0)

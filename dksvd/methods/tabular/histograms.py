@@ -5,6 +5,10 @@ import numpy as np
 from dksvd.models.trees import MISSING_BIN, add_trees, descend
 from dksvd.sparse.compiling import inlined, kernel
 
+# So many times the variance of the noise joins the penalty. The best of many splits is the one that
+# the noise favours most, so once would not be enough.
+_NOISE_WEIGHT = 4.0
+
 
 @kernel
 def sum_by_bin(
@@ -68,7 +72,7 @@ def best_splits(
     nodes, cells, width = sums.shape
     best, gains = np.zeros(nodes, np.int64), np.zeros(nodes)
     right, order = np.zeros((nodes, cells), np.bool_), np.empty(cells, np.int64)
-    left, whole = np.zeros(width), np.zeros(width)
+    left, whole, cell_penalty = np.zeros(width), np.zeros(width), _NOISE_WEIGHT * noise**2
     for node in range(nodes):
         for place in range(len(ordered)):
             own = sums[node, starts[place] : starts[place + 1]]
@@ -83,7 +87,7 @@ def best_splits(
                 for cut in range(1, size):
                     for value in range(width):
                         left[value] += own[order[cut - 1], value]
-                    variances = cut * noise**2, (size - cut) * noise**2
+                    variances = cut * cell_penalty, (size - cut) * cell_penalty
                     gain = _gain(left, whole, variances[0], variances[1], penalty, min_rows)
                     if gain > gains[node]:
                         best[node], gains[node] = place, gain
@@ -118,7 +122,7 @@ def _gain(
     penalty: float,
     min_rows: float,
 ) -> float:
-    """The fall in the loss. The noise's variance joins the penalty, so that it wins few splits."""
+    """The fall in the loss, or zero if a side may have too few rows."""
     outputs, gain, left_rows, right_rows = len(left) // 2, 0.0, 0.0, 0.0
     for output in range(outputs):
         slope, other_slope = left[output], whole[output] - left[output]

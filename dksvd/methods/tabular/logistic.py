@@ -44,10 +44,26 @@ _DENSE = Schedule(steps=4, gradients=20, clip=1.5, max_loss=6)
 _MANY_CLASSES_GRADIENTS = 8  # their Hessians leave more to the momentum
 # Under --epsilon, short gradients keep the noise low, and the mean of most iterates sheds it.
 _PRIVATE = Schedule(
-    steps=1, gradients=50, clip=0.6, adapts=False, max_logit_noise=2, averaged=0.75, usual_curvature=0.05
+    steps=1,
+    gradients=50,
+    clip=0.6,
+    adapts=False,
+    max_logit_noise=2,
+    averaged=0.75,
+    usual_curvature=0.05,
 )
 _PRIVATE_STRAIGHT = replace(_PRIVATE, clip=2, usual_curvature=0)  # so as to bias no odds ratio
-_PRIVATE_DENSE = Schedule(steps=1, gradients=40, clip=0.4, sums_hessian=False, adapts=False, max_logit_noise=0.25, averaged=0.25)
+# A wide Hessian would be mostly noise, so dense rows take plain steps, and stop early.
+_PRIVATE_DENSE = Schedule(
+    steps=1,
+    gradients=40,
+    clip=0.4,
+    sums_hessian=False,
+    adapts=False,
+    max_logit_noise=0.75,
+    max_momentum=0.5,
+    averaged=0.25,
+)
 
 _HESSIAN_COPIES = 10  # that a step holds at once
 

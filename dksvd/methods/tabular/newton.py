@@ -199,7 +199,9 @@ def _noisy_penalties(batch: Batch, fit: Fit, noise: float) -> np.ndarray:
 class _Metric:
     """The penalised Hessian, raised by as much as the noise may have lowered it."""
 
-    def __init__(self, batch: Batch, penalties: np.ndarray, curvature: Curvature | None, noise: float) -> None:
+    def __init__(
+        self, batch: Batch, penalties: np.ndarray, curvature: Curvature | None, noise: float
+    ) -> None:
         schedule, length, outputs = batch.schedule, batch.design.length, len(batch.outputs)
         floor = noise * length * math.sqrt(schedule.steps * schedule.gradients)
         floor /= schedule.max_logit_noise

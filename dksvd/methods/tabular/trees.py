@@ -95,7 +95,10 @@ def tree_stages(job: Job, state: State, trees: int | None = None) -> list[Stage]
         trees = _UNCHECKED_TREES
     usual, most = (trees, trees) if trees is not None else (schedule.all_trees, math.inf)
     steps = (checks and checks.steps) or math.ceil(usual / schedule.trees)
-    step, sums = partial(_boost_and_check, replace(schedule, all_trees=usual), most), schedule.trees + 1
+    step, sums = (
+        partial(_boost_and_check, replace(schedule, all_trees=usual), most),
+        schedule.trees + 1,
+    )
     return [
         columns.STAGE,
         *(stage for stage in logistic_stages(job, state) if stage.name != columns.STAGE.name),
@@ -213,7 +216,7 @@ def _boost_and_check(schedule: Schedule, most: float, site: Site, state: State) 
 
 
 def _checked(last: Checks, state: State, change: float, gain: float, may_go_on: bool) -> Checks:
-    """change is that of the total validation loss in this step, and gain is a share of that loss."""
+    """change is that of the total validation loss in this step; gain is a share of that loss."""
     done, trees = state.iteration + 1, len(state[BoostedTrees].columns)
     excess = max(0.0, last.excess + change) if done > _MIN_STEPS else 0.0
     idle, steps = last.idle_steps + 1 if excess else 0, last.steps

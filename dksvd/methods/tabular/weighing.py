@@ -20,7 +20,8 @@ from dksvd.steps.calibration import Grid, calibration_stage
 # right as they are. The prior has heavy tails, for classes that are far apart.
 _OCTAVES = np.array([-2, -1.25, -0.75, -0.45, -0.25, -0.1, 0, 0.1, 0.25, 0.45, 0.7, 1, 1.4, 2])
 _OCTAVES_SCALE, _LOOSE_OCTAVES_SCALE = 0.12, 0.6
-_PRIVATE_OCTAVES = np.array([-3, -1, -0.5, 0, 0.5, 1, 1.5, 2.25])
+_PRIVATE_OCTAVES_SCALE = 1.2  # the noise may have left the scores nothing to say
+_PRIVATE_OCTAVES = np.array([-4, -1.75, -0.75, 0, 0.5, 1, 1.75])
 _TREE_WEIGHTS, _USUAL_TREE_WEIGHT, _TREE_WEIGHT_STD = np.array([0, 0.4, 0.8, 1.2]), 0.8, 0.4
 _DICTIONARY_SHARES = np.array([0, 0.15, 0.3, 0.5, 0.7, 0.85, 1])
 _DICTIONARY_INVERSE_TEMPERATURE = 8.0  # at which they are about calibrated alone
@@ -46,10 +47,13 @@ def blend_grid(job: Job, state: State) -> Grid:
         axes = [single if enough else _PRIVATE_OCTAVES, single + has_trees, axes[2][::3], single]
     octave, tree_weight, share, offset = np.array(list(product(*axes))).T
 
-    scale = _LOOSE_OCTAVES_SCALE if job.epsilon or state.get(Quantiles) is None else _OCTAVES_SCALE
+    scale = _OCTAVES_SCALE if state.get(Quantiles) else _LOOSE_OCTAVES_SCALE
+    scale = _PRIVATE_OCTAVES_SCALE if job.epsilon else scale
     scale += share * (_LOOSE_OCTAVES_SCALE - scale)
     log_prior = -1.5 * np.log1p((octave / scale) ** 2 / 2) - np.log(scale)
-    log_prior -= (((tree_weight - _USUAL_TREE_WEIGHT) / _TREE_WEIGHT_STD) ** 2 + (offset / _PRIOR_STD) ** 2) / 2
+    log_prior -= (
+        ((tree_weight - _USUAL_TREE_WEIGHT) / _TREE_WEIGHT_STD) ** 2 + (offset / _PRIOR_STD) ** 2
+    ) / 2
     if len(axes[0]) > 1:  # the points are unevenly spaced
         log_prior += np.log(np.interp(octave, axes[0], np.gradient(axes[0])))
 
