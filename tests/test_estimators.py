@@ -7,7 +7,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from dksvd import KSVD, DKSVDClassifier, KSVDClassifier, RefinedClassifier
+from dksvd import (
+    KSVD,
+    AutoClassifier,
+    DKSVDClassifier,
+    KSVDClassifier,
+    LogisticClassifier,
+    RefinedClassifier,
+    TreesClassifier,
+)
 from dksvd.sparse.dictionary import unit_rows
 from tests.samples import blobs, digits
 
@@ -17,6 +25,12 @@ CLASSIFIERS = [RefinedClassifier, DKSVDClassifier, KSVDClassifier]
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("kind", [*CLASSIFIERS, KSVD])
 def test_scikit_learns_own_checks(kind):
+    assert check_estimator(kind())
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("kind", [AutoClassifier, LogisticClassifier, TreesClassifier])
+def test_the_same_checks_of_the_other_methods(kind):
     assert check_estimator(kind())
 
 

@@ -199,6 +199,37 @@ def test_the_bounds_hold_to_the_end_of_refining(features, iterations, monkeypatc
         assert reached[kind] > 1e-3, kind.name
 
 
+def two_classes():
+    table = mixed_table(450)
+    return table.take(np.flatnonzero((table.texts["y"].codes < 2) | (np.arange(450) < ROWS_TRIED)))
+
+
+def embeddings():
+    x, y = blobs(600, 64)
+    return with_odd_rows(x / np.linalg.norm(x, axis=1, keepdims=True), y)
+
+
+TWO = {"classes": "0,1"}
+TABULAR_CASES = {
+    "trees": (lambda: mixed_table(450), {"method": "trees", "iterations": 5}),
+    "trees, two classes": (two_classes, {"method": "trees", "iterations": 5} | TWO),
+    "trees, epsilon": (two_classes, {"method": "trees", "iterations": 5, "epsilon": 20} | TWO),
+    "odds ratios": (
+        two_classes,
+        {"method": "logistic", "effects": "linear", "iterations": 1} | TWO,
+    ),
+    "embeddings, epsilon": (embeddings, {"epsilon": 8, "classes": "0,1,2"}),
+}
+
+
+@pytest.mark.parametrize("case", TABULAR_CASES)
+def test_the_bounds_hold_for_logistic_regression_and_trees(case, monkeypatch):
+    make_table, settings = TABULAR_CASES[case]
+    reached = bounded_moves(make_table(), make_job(**settings), monkeypatch)
+    assert reached[Kind.GRADIENTS] > 0.3 and reached[Kind.IMPORTANCE] > 0
+    assert "trees" not in case or reached[Kind.GRADIENT_HISTOGRAMS] > 0.3
+
+
 def test_any_image_reaches_a_bound_of_the_image_features(monkeypatch):
     reached = bounded_moves(odd_pictures(), make_job(**SHORT, test_share=0), monkeypatch)
     assert min(reached["image features", row] for row in range(ROWS_TRIED)) > 0.99

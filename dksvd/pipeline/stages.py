@@ -49,8 +49,8 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
     if state.get(Census) and images.wanted(job, encoding.columns):
         parts.append((_IMAGE_FEATURES, [images.STAGE]))
     elif state.get(Census):
-        encoder = encoding.columns.encoder
-        one_sum = encoder and encoder.sha256 and encoder.width == encoding.width
+        encoder = encoding.columns.pretrained
+        one_sum = encoder and encoder.width == encoding.width
         parts.append((_ENCODED_MOMENTS if one_sum else _MOMENTS, [columns.STAGE]))
     if state.get(Moments):
         parts.append((_CONSISTENCY, [consistency.STAGE]))
