@@ -218,7 +218,7 @@ TABULAR_CASES = {
         two_classes,
         {"method": "logistic", "effects": "linear", "iterations": 1} | TWO,
     ),
-    "embeddings, epsilon": (embeddings, {"epsilon": 8, "classes": "0,1,2"}),
+    "embeddings, epsilon": (embeddings, {"method": "logistic", "epsilon": 8, "classes": "0,1,2"}),
 }
 
 

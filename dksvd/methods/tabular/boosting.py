@@ -32,6 +32,10 @@ _SEARCHED_OUTPUTS = 3  # classes take turns to choose a tree's splits; its leave
 # to splits that do, are searched more often: one of average merit so many times more than one of
 # none. That finds interactions whose columns say nothing alone.
 _CHANCE_GAIN, _MERIT_WEIGHT = 8.0, 2.0
+# Where nearly all rows are of one class, a split that gains less would only fence in a few odd
+# ones. The upper levels are free, since an interaction shows only further down.
+_MIN_GAIN, _FREE_LEVELS = 4.0, 2
+_OUTLIER_MARGIN = 1.5  # in logits. Trees may yet explain some rows that logistic regression cannot.
 _MAX_LEAF = 2.0  # in logits, before the learning rate
 _TINY = 1e-9  # so that nothing is divided by zero before the first split
 
@@ -65,17 +69,24 @@ class _Search:
 
 def scores_of(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
     """The logistic model's and the trees' together. A step may leave them for the next."""
-    linear, trees = state.get(LinearClassifier), state[BoostedTrees]
+    linear, trees = state[LinearClassifier], state[BoostedTrees]
     kept = site.keep(f"{part} scores", rows, dict)
     if kept.get("linear") is linear and kept.get("trees") is trees:
         return kept["scores"].copy()
-    scores = np.zeros((len(rows), trees.classes)) + trees.intercept
-    if linear:
-        parts = [linear.scores(block.extracted(linear.extractor)) for block in rows.blocks()]
-        scores += state[Growing].linear_weight * np.vstack([scores[:0], *parts])
+    scores = trees.intercept + state[Growing].linear_weight * _linear_scores(
+        site, state, part, rows
+    )
     # Tree by tree, as a step adds them, so that a restarted site gets the same bits.
     add_trees(rows.extracted(trees.extractor), trees.columns, trees.right, trees.leaves, scores)
     return scores[:, Outputs(state[Census]).classes]
+
+
+def _linear_scores(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
+    linear, kept = state[LinearClassifier], site.keep(f"{part} linear scores", rows, dict)
+    if kept.get("linear") is not linear:
+        parts = [linear.scores(block.extracted(linear.extractor)) for block in rows.blocks()]
+        kept.update(linear=linear, scores=np.vstack([np.zeros((0, linear.classes)), *parts]))
+    return kept["scores"]
 
 
 def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[State]:
@@ -83,11 +94,15 @@ def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[S
     rate = min(1.0, MAX_BATCH_ROWS / census.counts.sum())
     rows = site.rows(state, part).sample(rate, state.step)
     grower, scores = _Grower(schedule, site, state, rows, rate), scores_of(site, state, part, rows)
-    grown = []
+    grown, outliers = [], np.zeros(0, int)
+    if site.job.safeguards.level == "default":
+        linear = _linear_scores(site, state, part, rows)[:, outputs.classes]
+        outliers = np.flatnonzero(outputs.outliers(linear, rows.labels, _OUTLIER_MARGIN))
     for number in range(len(trees.columns), len(trees.columns) + schedule.trees):
-        derivatives = outputs.derivatives(scores, rows.labels)
+        gradients, hessians = outputs.derivatives(scores, rows.labels)
+        gradients[outliers] = hessians[outliers] = 0
         columns, right, leaves, reached = yield from spending(
-            1 / schedule.trees, grower.grow(number, *derivatives)
+            1 / schedule.trees, grower.grow(number, gradients, hessians)
         )
         scores += leaves[reached]
         grown.append((columns, right, outputs.for_all_classes(leaves).astype(np.float32)))
@@ -95,7 +110,7 @@ def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[S
     parts = zip(names, zip(*grown, strict=True), strict=True)
     trees = trees.replace(**{name: np.vstack([getattr(trees, name), new]) for name, new in parts})
     kept = site.keep(f"{part} scores", rows, dict)
-    kept.update(linear=state.get(LinearClassifier), trees=trees, scores=scores)
+    kept.update(linear=state[LinearClassifier], trees=trees, scores=scores)
     return state.having(trees, state[Growing].replace(**grower.progress()))
 
 
@@ -180,6 +195,7 @@ class _Grower:
         nodes, columns = np.arange(len(best)), search.columns[best]
         levels = np.log2(nodes + 1).astype(int)
         sides = np.take_along_axis(right, search.cells[best], axis=1)
+        sides[(gains < _MIN_GAIN) & (levels >= _FREE_LEVELS)] = False
         self.columns[levels, nodes] = columns
         self.right[levels, nodes] = np.packbits(sides, axis=1, bitorder="little")
         np.add.at(self.gains, (columns, 1 + sides[:, 1:].argmax(axis=1)), gains)

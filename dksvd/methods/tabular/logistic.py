@@ -39,8 +39,8 @@ _DENSE_PENALTY = 0.02  # rows of length one need far larger weights
 _STRAIGHT_PENALTY = 0.01  # only so that a term which separates the classes stays finite
 
 _CURVED = Schedule(steps=5, gradients=4, clip=2)
-_STRAIGHT = Schedule(steps=5, gradients=6, clip=6, adapts=False)
-_DENSE = Schedule(steps=4, gradients=20, clip=1.5, max_loss=6)
+_STRAIGHT = Schedule(steps=5, gradients=6, clip=6, adapts=False, screens=False)
+_DENSE = Schedule(steps=4, gradients=20, clip=1.5)
 _MANY_CLASSES_GRADIENTS = 8  # their Hessians leave more to the momentum
 # Under --epsilon, short gradients keep the noise low, and the mean of most iterates sheds it.
 _PRIVATE = Schedule(

@@ -54,7 +54,7 @@ class Schedule:
     max_momentum: float = 0.9
     averaged: float = 0.5  # the share of a step's iterates whose mean is its result
     usual_curvature: float = 0.0  # of a row's loss. If it is set, the noise raises the penalties.
-    max_loss: float = math.inf  # a row with more is an outlier, and is left out
+    screens: bool = True  # whether outliers are left out, under the default protection
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Batch:
     def __init__(self, schedule: Schedule, part: Part, site: Site, state: State) -> None:
         census, self.design = state[Census], state[Fit].design
         self.outputs, self.schedule = Outputs(census), schedule
+        self.screens = schedule.screens and site.job.safeguards.level == "default"
         width = self.design.extractor.width
         rate = min(1.0, MAX_BATCH_VALUES / width / census.counts.sum())
         rows = site.rows(state, part).sample(rate, state.step)
@@ -91,8 +92,9 @@ class Batch:
     def derivatives(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores = self.features @ weights.astype(np.float32) + self.outputs.prior.astype(np.float32)
         first, second = self.outputs.derivatives(scores, self.labels)
-        if self.schedule.max_loss < math.inf:
-            first[self.outputs.losses(scores, self.labels) > self.schedule.max_loss] = 0
+        if self.screens:
+            outliers = self.outputs.outliers(scores, self.labels)
+            first[outliers] = second[outliers] = 0
         return first, second
 
     def gradient(self, weights: np.ndarray) -> Summing[Sum]:

@@ -19,7 +19,7 @@ from dksvd.steps.calibration import Grid, calibration_stage
 # The overall factor, in octaves. A table's penalties are estimated, so its scores are most often
 # right as they are. The prior has heavy tails, for classes that are far apart.
 _OCTAVES = np.array([-2, -1.25, -0.75, -0.45, -0.25, -0.1, 0, 0.1, 0.25, 0.45, 0.7, 1, 1.4, 2])
-_OCTAVES_SCALE, _LOOSE_OCTAVES_SCALE = 0.12, 0.6
+_OCTAVES_SCALE, _LOOSE_OCTAVES_SCALE = 0.2, 0.6
 _PRIVATE_OCTAVES_SCALE = 1.2  # the noise may have left the scores nothing to say
 _PRIVATE_OCTAVES = np.array([-4, -1.75, -0.75, 0, 0.5, 1, 1.75])
 _TREE_WEIGHTS, _USUAL_TREE_WEIGHT, _TREE_WEIGHT_STD = np.array([0, 0.4, 0.8, 1.2]), 0.8, 0.4
