@@ -11,10 +11,12 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    boosting,
     dictionaries,
     encoders,
     evidence,
     flower,
+    mixed,
     operation,
     reading,
     training,
@@ -29,6 +31,7 @@ TABLES = {
         *(flower.flower, flower.flower_unlimited),
         *(accuracy.tables, accuracy.large_data, accuracy.canaries),
         *(evidence.intervals, evidence.heart_sites, evidence.heart_flamby),
+        *(mixed.mixed_tables, mixed.support2, mixed.table_canaries, boosting.federated_xgboost),
         reading.reading,
         *(encoders.intents, encoders.photographs, encoders.encoding),
         *(operation.start_up, operation.sizes, operation.federations),
@@ -52,12 +55,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(TABLES))
     parser.add_argument("--data", type=Path, required=True, help="see benchmarks/datasets.py")
     parser.add_argument("--flower-python", default=sys.executable, help="a Python that has flwr")
+    parser.add_argument("--xgboost-python", default=sys.executable, help="one that has xgboost")
     parser.add_argument("--write", action="store_true")
     args = parser.parse_args()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     for name in args.names or TABLES:
         lines: list[str] = []
-        for row in TABLES[name](Setup(args.data, args.flower_python)):
+        for row in TABLES[name](Setup(args.data, args.flower_python, args.xgboost_python)):
             new = [f"| {' | '.join(map(str, row))} |"] + ["|---" * len(row) + "|"] * (not lines)
             print(*new, sep="\n", flush=True)
             lines += new

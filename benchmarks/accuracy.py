@@ -55,7 +55,7 @@ _CANARY_ROWS = {
 }
 _CANARY_JOBS: dict[str, dict[str, Any]] = {
     **{f"`{method}`": {"method": method} for method in ("refined", "dksvd", "ksvd")},
-    "`refined`, `--protection none`": {"protection": "none"},
+    "`refined`, `--protection none`": {"method": "refined", "protection": "none"},
 }
 
 
@@ -116,7 +116,7 @@ def large_data(setup: Setup) -> Rows:
         yield name, *_our_cells(case, list(trials(case, setup.data)))
 
 
-def _canary_auc(x: np.ndarray, y: np.ndarray, **settings: Any) -> float:
+def canary_auc(x: Any, y: np.ndarray, **settings: Any) -> float:
     sites, job = {"site": (as_table(x, y), None)}, make_job(**settings)
     result = canary_test(sites, job, y)
     assert result is not None
@@ -128,7 +128,7 @@ def canaries(setup: Setup) -> Rows:
     for name, (data, rows) in _CANARY_ROWS.items():
         x, y = (part[:rows] for part in SPLIT[data](setup.data)[:2])
         aucs = [
-            np.mean([_canary_auc(x, y, seed=seed, **settings) for seed in range(SEEDS)])
+            np.mean([canary_auc(x, y, seed=seed, **settings) for seed in range(SEEDS)])
             for settings in _CANARY_JOBS.values()
         ]
         yield name, f"{len(y):,}", *(f"{auc:.2f}" for auc in aucs)

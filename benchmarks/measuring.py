@@ -27,6 +27,7 @@ PAPER_JOB = {"method": "dksvd", "atoms": 500, "sparsity": 10, "warmup": 10, "ite
 class Setup:
     data: Path
     flower_python: str
+    xgboost_python: str
 
 
 def timed(work: Callable[[], Result]) -> tuple[float, Result]:

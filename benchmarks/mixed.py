@@ -22,6 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from benchmarks import datasets
+from benchmarks.accuracy import SEEDS, canary_auc
 from benchmarks.measuring import Rows, Setup
 from dksvd.simulation.federation import simulate
 
@@ -34,6 +35,9 @@ _SUPPORT_LEFT_OUT = (
 )
 _HEART_NAMES = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal"
 _HEART_LEVELS = {"cp": "1,2,3,4", "restecg": "0,1,2", "slope": "1,2,3", "thal": "3,6,7"}
+# Columns of a clinical study's regression on support2: nearly complete, and none repeats another.
+_STUDIED = "age sex dzgroup num.co scoma diabetes dementia ca meanbp hrt resp temp crea sod adlsc"
+_Z_95, _METHODS = 1.96, ("auto", "logistic", "trees")
 
 Labelled = tuple[pd.DataFrame, np.ndarray]
 
@@ -158,3 +162,45 @@ def mixed_tables(setup: Setup) -> Rows:
         means = [Figures(*own) for own in np.mean(found, axis=0)]
         ours, *others = (f"{own.auroc:.4f}, {own.log_loss:.4f}" for own in means)
         yield name, ours, f"{means[0].slope:.2f}", *others, f"{means[-1].risk:.2f}"
+
+
+def _odds_ratio_gaps(x: pd.DataFrame, y: np.ndarray) -> np.ndarray:
+    """(terms, 3): how far each log odds ratio and its interval's ends are from the pooled ones.
+
+    The unit is the pooled standard error.
+    """
+    ratios = train(x, y, method="logistic", effects="linear").explanation.odds_ratios
+    terms = [
+        x[own.column] == own.term.split(" vs ")[0] if " vs " in own.term else x[own.column]
+        for own in ratios
+    ]
+    design = np.column_stack([*terms, np.ones(len(y))]).astype(float)
+    pooled = LogisticRegression(C=np.inf, fit_intercept=False, solver="newton-cholesky", tol=1e-9)
+    variances = pooled.fit(design, y).predict_proba(design).prod(axis=1)
+    errors = np.sqrt(np.linalg.inv(design.T * variances @ design).diagonal())[:-1, None]
+    expected = pooled.coef_.T[:-1] + _Z_95 * errors * [0, -1, 1]
+    return np.abs(np.log([[own.ratio, *own.interval] for own in ratios]) - expected) / errors
+
+
+def support2(setup: Setup) -> Rows:
+    fold = next(folds("support2", setup.data))
+    moves = [np.abs(our_risks(fold) - our_risks(fold)) for _ in range(TESTED_FOLDS)]
+    x, y = TABLES["support2"](setup.data)
+    x = x[_STUDIED.split()]
+    complete = x.notna().all(axis=1).to_numpy()
+    gaps = _odds_ratio_gaps(x[complete], y[complete])
+    yield "figure", "value"
+    yield "95% of the risks differ between two runs by under", f"{np.quantile(moves, 0.95):.3f}"
+    for name, own in ("odds ratios", gaps[:, 0]), ("intervals' ends", gaps[:, 1:]):
+        yield f"largest gap of {len(gaps)} terms' {name}", f"{own.max():.2f} standard errors"
+
+
+def table_canaries(setup: Setup) -> Rows:
+    yield "data", "rows", *(f"`{method}`" for method in _METHODS)
+    for name in "heart", "support2", "annthyroid":
+        x, y = TABLES[name](setup.data)
+        aucs = [
+            np.mean([canary_auc(x, y, method=method, seed=seed) for seed in range(SEEDS)])
+            for method in _METHODS
+        ]
+        yield name, f"{len(y):,}", *(f"{auc:.2f}" for auc in aucs)

@@ -171,7 +171,8 @@ def test_a_private_model_of_a_rare_outcome_ranks_well_and_has_the_right_mean_ris
     x, y, log_odds = patients(20_000, 99, offset=-3.7)
     risks = model.predict_proba(x)[:, 1]
     assert y.mean() < 0.07 and risks.mean() == pytest.approx(expit(log_odds).mean(), rel=0.1)
-    assert roc_auc_score(y, risks) > roc_auc_score(y, log_odds) - 0.03
+    straight = log_odds - 0.6 * x["pulse"] ** 2  # the best that straight lines could do
+    assert roc_auc_score(y, risks) > roc_auc_score(y, straight)
 
 
 @pytest.mark.parametrize("method", ["auto", "trees", "refined"])

@@ -15,7 +15,7 @@ _CENTERS = np.arange(-8.0, 8.5, 0.75)  # in logits from the prevalence
 _PRIOR_PRECISIONS = np.array([0.25, 1.0])
 _HISTOGRAM_SHARE = 0.6  # of the privacy budget
 _INTERCEPT_STD = 0.3  # how far the histogram's intercept is usually off, in logits
-_MIN_STANDARD_ERRORS = 1.5
+_MIN_STANDARD_ERRORS = 2.0
 _ITERATIONS, _MAX_MOVE = 40, 0.5
 
 
@@ -54,6 +54,7 @@ def _regress(counts: Sum, prevalence: float) -> tuple[float, float]:
         move = np.linalg.solve(hessian, gradient)
         fitted -= move * _MAX_MOVE / max(_MAX_MOVE, np.abs(move).max())
     # A slope that the noise could have made is drawn to zero, where every row gets the prevalence.
+    # The fourth power leaves a clear slope nearly as it is.
     doubtful = _MIN_STANDARD_ERRORS * np.sqrt(np.linalg.inv(hessian)[1, 1])
-    intercept, slope = (fitted * (1 - (doubtful / max(doubtful, fitted[1])) ** 2)).tolist()
+    intercept, slope = (fitted * (1 - (doubtful / max(doubtful, fitted[1])) ** 4)).tolist()
     return intercept, slope
