@@ -1,7 +1,7 @@
 """Unit atoms in groups, and the codes of rows under them."""
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from dksvd.sparse.threads import map_blocks, serial_blas
 
 _BLOCK_ROWS = 512  # whose products with the atoms stay in a core's cache
 _BLOCK_PRODUCTS = 2**23  # fewer multiplications are not worth waking a thread for
+_MIN_BAND = 128  # lines of a Gram matrix that are multiplied at once
 # The gradient is summed in parts, each with an array the size of the atoms, so parts are few and
 # large. The usual batch of about 4,096 rows makes two.
 _GRADIENT_PARTS, _GRADIENT_ROWS = 4, 2304
@@ -40,6 +41,9 @@ class Codes:
             np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(shape[:2], np.float32)
         )
 
+    def take(self, rows: np.ndarray | slice) -> "Codes":
+        return Codes(self.index[rows], self.value[rows], self.residual[rows])
+
     def per_atom(self, amounts: np.ndarray, atoms: int) -> np.ndarray:
         """Add up amounts, shaped like value, by the atom that each belongs to."""
         return np.bincount(self.index.ravel(), amounts.ravel(), atoms)
@@ -61,13 +65,16 @@ class Dictionary:
 
     def _fill_gram(self, start: int, stop: int) -> None:
         group, gram = self.atoms[start:stop], self.gram[start:stop, : stop - start]
+        if len(group) <= _MIN_BAND:  # with hundreds of small groups, the bands' overhead would show
+            np.matmul(group, group.T, out=gram)
+            return
 
         def work(part: slice) -> None:
             np.matmul(group[part], group[part.start :].T, out=gram[part, part.start :])
             gram[part.stop :, part] = gram[part, part.stop :].T
 
         # Only the upper triangle is multiplied, so several bands halve the work.
-        map_blocks(work, len(group), min(max(128, len(group) // 8), 512))
+        map_blocks(work, len(group), min(max(_MIN_BAND, len(group) // 8), 512))
 
     def code(self, rows: np.ndarray, sparsity: int) -> Codes:
         """Code float32 rows under every group."""
@@ -104,32 +111,32 @@ class Dictionary:
     def code_own(self, rows: np.ndarray, groups: np.ndarray, sparsity: int) -> Codes:
         """Code each row under its own group alone, or its own few if groups is (rows, few)."""
         few, groups = groups.shape[1] if groups.ndim == 2 else 1, groups.ravel()
-        codes = Codes.empty(len(groups), 1, sparsity)
-        order = np.argsort(groups, kind="stable")
+        codes = Codes.empty(len(groups), 1, sparsity)  # in the order of the groups, at first
+        # NumPy sorts short integers by radix, which is several times faster.
+        order = np.argsort(groups.astype(np.min_scalar_type(len(self.starts))), kind="stable")
+        groups, energies = groups[order], np.einsum("ij,ij->i", rows, rows)[order // few]
 
         def work(part: slice) -> None:
-            members = order[part]
-            for run in np.split(members, np.flatnonzero(np.diff(groups[members])) + 1):
-                start, stop = self.starts[groups[run[0]] :][:2]
-                block, own = rows[run // few], Codes.empty(len(run), 1, sparsity)
+            cuts = part.start + 1 + np.flatnonzero(np.diff(groups[part]))
+            for run in starmap(slice, pairwise([part.start, *cuts.tolist(), part.stop])):
+                start, stop = self.starts[groups[run.start] :][:2].tolist()
                 batch_omp(
-                    block @ self.atoms[start:stop].T,
-                    np.einsum("ij,ij->i", block, block),
+                    rows.take(order[run] // few, axis=0) @ self.atoms[start:stop].T,
+                    energies[run],
                     self.gram[start:stop],
                     np.array([0, stop - start]),
                     self.order_recursive,
-                    own.index,
-                    own.value,
-                    own.residual,
+                    codes.index[run],
+                    codes.value[run],
+                    codes.residual[run],
                 )
-                codes.index[run] = np.where(own.value != 0, own.index + start, 0)
-                codes.value[run], codes.residual[run] = own.value, own.residual
+                codes.index[run] += start * (codes.value[run] != 0)
 
         map_blocks(work, len(groups), few * _BLOCK_ROWS)
-        index, value = (
-            part.reshape(len(rows), few, sparsity) for part in (codes.index, codes.value)
-        )
-        return Codes(index, value, codes.residual.reshape(len(rows), few))
+        places = np.empty((len(rows), few), np.int64)
+        places.ravel()[order] = np.arange(len(order))
+        parts = codes.index, codes.value, codes.residual
+        return Codes(*(part[:, 0].take(places, axis=0) for part in parts))
 
     def gradient(self, rows: np.ndarray, codes: Codes, weight: np.ndarray) -> np.ndarray:
         """The gradient XᵀR (atoms, features). weight (rows, groups) scales each residual."""

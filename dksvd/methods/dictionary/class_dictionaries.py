@@ -23,7 +23,6 @@ from dksvd.methods.dictionary.outliers import fits_own_class
 from dksvd.methods.dictionary.per_atom import per_atom_update
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.scaler import Moments, Scaler, make_scaler
-from dksvd.sparse.dictionary import Codes
 
 _USUAL_ROWS_PER_ATOM = 8  # with fewer, a dictionary learns its rows and not their class
 _ROWS_PER_NOISE_LENGTH = 9  # under --epsilon, an atom needs more rows the longer its noise is
@@ -147,10 +146,7 @@ class ClassKSVD:
             # Asking the other classes about every row would take most of the step's time.
             kept = codes.residual[:, 0] < _SUSPECT_RESIDUAL * state.curves.get(_CURVE, (0,))[-1]
             kept[~kept] = fits_own_class(classifier, scaled[~kept], labels[~kept], sparsity)
-            scaled, codes = (
-                scaled[kept],
-                Codes(codes.index[kept], codes.value[kept], codes.residual[kept]),
-            )
+            scaled, codes = scaled[kept], codes.take(kept)
         batch = Batch(
             dictionary,
             scaled,

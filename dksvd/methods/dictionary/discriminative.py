@@ -28,12 +28,14 @@ from dksvd.models.dictionary import RESIDUAL_FLOOR, DictionaryClassifier
 from dksvd.models.predictor import NEVER
 from dksvd.models.scaler import Scaler
 from dksvd.sparse.dictionary import Codes, unit_rows
+from dksvd.sparse.threads import map_blocks
 
 _MARGIN = np.float32(2)  # in logits, so that rows near a boundary keep pushing it away
 _MIN_ERROR = 0.02  # a class whose probability is closer than this to right gets no gradient
 _ADAM_SQUARE_DECAY = 0.9  # a shorter memory than usual, for short runs
 # The metric has far fewer entries on its diagonal than off it, so those can move further.
 _DIAGONAL_RATE, _OFF_DIAGONAL_RATE, _MAX_DIAGONAL_CHANGE = 0.6, 0.12, 0.3
+_METRIC_BLOCK_ROWS = 1024  # whose residuals stay in a core's cache
 # A hard row has a gradient for much of the run, and the wider the rows, the better an average of
 # the sums sets it apart from the rest. So averaging may gain 8 at 64 features, and 4 from 256 on.
 _AVERAGING_GAINS, _GAIN_TIMES_ROOT_OF_FEATURES = (4.0, 8.0), 64
@@ -157,11 +159,18 @@ def _weigh(
 
 def _metric_gradient(batch: Batch, weight: np.ndarray) -> np.ndarray:
     """The weighted −RᵀR, which grows along whatever sets a row further from the wrong classes."""
-    row, group = (pairs := np.argwhere(weight)).T
-    residuals, own = batch.dictionary.residuals(batch.rows, batch.codes, pairs), weight[row, group]
-    lengths = np.bincount(row, np.abs(own) * np.einsum("ij,ij->i", residuals, residuals))
-    own = (own * clip_factors(lengths, 1)[row]).astype(np.float32)
-    return -(residuals * own[:, None]).T @ residuals
+    codes, width = batch.codes, batch.rows.shape[1]
+
+    def work(part: slice) -> np.ndarray:
+        row, group = (pairs := np.argwhere(weight[part])).T
+        residuals = batch.dictionary.residuals(batch.rows[part], codes.take(part), pairs)
+        own = weight[part][row, group]
+        lengths = np.bincount(row, np.abs(own) * np.einsum("ij,ij->i", residuals, residuals))
+        own = (own * clip_factors(lengths, 1)[row]).astype(np.float32)
+        return (residuals * own[:, None]).T @ residuals
+
+    parts = map_blocks(work, len(weight), _METRIC_BLOCK_ROWS)
+    return -sum(parts, np.zeros((width, width), np.float32))
 
 
 def _adam(
