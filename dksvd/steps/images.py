@@ -32,8 +32,8 @@ from dksvd.steps import moments
 
 _ATOMS, _ROUNDS, _PATCHES = 16, 6, 96  # patches from each image
 _PATCH_WHITENING, _AXIS_WHITENING = 0.25, 0.2  # powers of the variance; 0.5 would whiten fully
-# Under --epsilon, the axes grow with the root of the rows over the noise's eigenvalues.
-_MIN_AXES, _MAX_AXES, _AXES_PER_ROOT_OF_SIGNAL = 32, 256, 6
+# Under --epsilon, each axis takes so many times the noise's typical eigenvalue in rows.
+_MIN_AXES, _MAX_AXES, _ROWS_PER_AXIS = 32, 256, 1.6
 # There the axes are found in these parts. Each is taken out of the descriptions, and what is left
 # is stretched to length one, so that the weaker directions stand out from the next sum's noise.
 _PRIVATE_PARTS = 0.2, 0.3, 0.5
@@ -231,9 +231,7 @@ def _axis_count(job: Job, rows: float, noise_floor: float) -> int:
     """
     if not job.epsilon:
         return _MAX_AXES
-    return int(
-        np.clip(_AXES_PER_ROOT_OF_SIGNAL * math.sqrt(rows / noise_floor), _MIN_AXES, _MAX_AXES)
-    )
+    return int(np.clip(rows / noise_floor / _ROWS_PER_AXIS, _MIN_AXES, _MAX_AXES))
 
 
 def _learn_mean(described: np.ndarray) -> Summing[tuple[np.ndarray, float]]:
