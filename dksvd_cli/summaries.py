@@ -74,7 +74,7 @@ def _class_lines(figures: Evaluation) -> list[str]:
 
 def _comparison_lines(comparison: Mapping[str, Mapping[str, float | None]]) -> list[str]:
     forms = {"error": ("error", ".2%")} | FIGURES
-    shown = [name for name, value in comparison["federated"].items() if value is not None]
+    shown = [name for name, value in comparison["alone"].items() if value is not None]
     rows = [
         [how, *(format(figures[name], forms[name][1]) for name in shown)]
         for how, figures in comparison.items()

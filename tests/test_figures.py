@@ -175,6 +175,7 @@ def test_a_comparison_refits_on_the_tables_own_columns(stored_model):
     tables = local_tables([hard_clinic(seed) for seed in range(3)])
     found = compare_figures(tables, load_model(stored_model))
     assert all(own["auroc"] > 0.7 and own["log_loss"] < 0.69 for own in found.values())
+    assert all(found[how]["roc"] and found[how]["thresholds"] for how in ("federated", "pooled"))
 
 
 def test_one_data_frame_is_not_taken_for_a_list_of_sites():

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 from scipy.special import expit, logit, softmax
 
 _SMALL = [0.01, 0.1, 0.2, 0.3, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 35, 40, 45]
@@ -76,11 +75,14 @@ class Bins:
     @staticmethod
     def fitted(on_ladder: np.ndarray, noise: float, classes: int) -> "Bins":
         """Each bin adds noise, so these are few, and lie where noisy counts found the scores."""
-        running = isotonic_regression(on_ladder.cumsum()).x.clip(0, max(0, on_ladder.sum()))
+        # The rising sequence that is nowhere far from the noisy running total.
+        noisy = on_ladder.cumsum()
+        running = (np.maximum.accumulate(noisy) + np.minimum.accumulate(noisy[::-1])[::-1]) / 2
+        running = running.clip(0, max(0, noisy[-1]))
         rows, middles = np.diff(running, prepend=0) + 1e-9, _middles(LADDER)
         # Wide bins blur the figures and many add noise. The best number goes as this root.
         most = _MAX_BINS if classes == 2 else _MAX_CONFIDENCE_BINS
-        count = int(np.clip(math.sqrt(rows.sum() / noise) / 3, _MIN_BINS, most))
+        count = int(np.clip(math.sqrt(rows.sum() / max(noise, 1e-9)) / 3, _MIN_BINS, most))
         # A rare class needs bins as much as a common one, so each is expected to fill half.
         expected = [rows * middles, rows * (1 - middles)]
         reached = np.mean([part.cumsum()[:-1] / part.sum() for part in expected], axis=0)

@@ -1,6 +1,7 @@
 """What federating gained: the same job on one site's rows alone, and on all rows pooled."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,14 +27,15 @@ _FEDERATION_OPTIONS = {
     *("folds", "leave_site_out"),
 }
 FIGURES = "error", "balanced_accuracy", "auroc", "log_loss", "brier"
+_CURVES = {"roc", "precision_recall", "calibration", "thresholds"}
 
 
 def compare_figures(
     tables: Mapping[str, SiteTables], model: Model, on_progress: OnProgress | None = None
-) -> dict[str, dict[str, float | None]]:
+) -> dict[str, dict[str, Any]]:
     """Exact figures on all sites' test rows together; none without labels or without such rows.
 
-    Those of "alone" are the mean over the sites' own models.
+    Those of "alone" are the mean over the sites' own models. The other two also have curves.
     """
     if not model.encoding.classes:
         return {}
@@ -47,7 +49,11 @@ def compare_figures(
         "federated": [_figures(model, test)],
         "pooled": [_figures_of_fit(model, learning, test, on_progress)],
     }
-    return {how: {name: _mean(each, name) for name in FIGURES} for how, each in found.items()}
+    return {
+        how: {name: _mean(each, name) for name in FIGURES}
+        | ({} if how == "alone" else each[0].model_dump(include=_CURVES))
+        for how, each in found.items()
+    }
 
 
 def compare(
