@@ -33,7 +33,7 @@ from dksvd_cli.site_files import divide
 
 MINILM, MPNET = (f"sentence-transformers/all-{name}" for name in ("MiniLM-L6-v2", "mpnet-base-v2"))
 DINO = "facebook/dinov2-small"
-_FOLDS, _PRIVATE_RUNS, _TURNS = 5, 3, 3
+_FOLDS, _PRIVATE_RUNS, _TURNS = 5, 3, 2
 _TIMED_TEXTS, _TIMED_IMAGES, _LIBRARY_BATCH = 1000, 32, 32
 _FEDAVG_ROUNDS, _LOCAL_STEPS, _FEDAVG_RATE = 100, 5, 10.0
 

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from dksvd.encoders.weights import Weights
 
 _SAFELY = {"local_files_only": True, "trust_remote_code": False}
 # A batch of this size keeps a processor's matrix products efficient and within its cache.
-_BATCH_TOKENS, _BATCH_IMAGES = 512, 2
-_GPU_BATCH_FACTOR = 16
+_BATCH_TOKENS, _BATCH_IMAGES = 256, 2
+_GPU_BATCH_FACTOR = 32
 _MAX_TOKENS = 512  # for a network that states no limit
 _MAX_CHARACTERS_PER_TOKEN = 100  # A longer text is cut before the tokenizer spends time on it.
 _MAX_ASPECT = 16  # A thinner image would be huge once its short side has the network's size.
@@ -31,6 +32,21 @@ _UNSAFE_KEYS = re.compile("^_|implementation|kernel_config|use_kernels|quantizat
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not _UNSAFE_KEYS.search(key)}
+
+
+def _use_onednn(model: torch.nn.Module) -> None:
+    """On AMD's processors, its matrix product is twice as fast as the one that torch would use."""
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (x86 and torch.backends.mkldnn.is_available()):
+        return
+
+    def linear(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(rows.to_mkldnn(), weight, bias).to_dense()
+
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear:
+            parts = (p if p is None else p.detach().to_mkldnn() for p in (layer.weight, layer.bias))
+            layer.forward = partial(linear, *parts)
 
 
 class _Network:
@@ -61,6 +77,8 @@ class _Network:
                 raise ValueError(f"its weights lack {needed[0]}")
         self.has_pooler = not absent
         self.model = model.to(self.device).eval()
+        if self.device == "cpu":
+            _use_onednn(self.model)
 
     def _settings(self, name: str, hook: Callable[[dict[str, Any]], Any] = dict) -> Any:
         path = self.weights.folder / name
