@@ -20,7 +20,8 @@ from dksvd.models.linear import LinearClassifier
 _Z_95 = 1.96
 _MAX_LOG_ERROR = 3.0  # a wider interval spans five orders of magnitude, and says nothing
 _MAX_LOG_RATIO = 700.0  # its exponential still fits a float
-_REPEATS = 4  # of the gradient's sum, whose mean has half the noise
+# Of the gradient's sum. With those of the fit, they stay within what repetition_factor allows.
+_REPEATS = 24
 _HESSIAN_SHARE = 0.4
 
 

@@ -37,9 +37,11 @@ _ROWS_PER_LEAF, _DEPTH_RANGE = 100, (3, 5)  # each level doubles the length of t
 _LINEAR_WEIGHT = 0.5
 _USUAL = Schedule(trees=15, all_trees=195, learning_rate=0.1, penalty=12.0)
 _MIN_STEPS, _MAX_STEPS = 4, 40  # the first few only make up for the logistic model's other share
+# Each tree of a small table is partly noise. There many small steps give steadier risks.
+_FULL_RATE_ROWS, _MIN_RATE_SHARE = 30_000, 0.4
 # While a step cuts the validation loss by the first share, boosting goes on past the usual trees.
-# At the second, there is more to learn than slow steps could.
-_STEADY_GAIN, _FAST_GAIN = 0.005, 0.02
+# At the second it keeps the full rate, and at the third there is more to learn than that could.
+_STEADY_GAIN, _BRISK_GAIN, _FAST_GAIN = 0.005, 0.01, 0.02
 _FAST_RATE, _FAST_PENALTY = 0.3, 2.0
 # Boosting stops after so many steps without a better validation loss. A loss that is within a few
 # nats of the best is as good, and then more trees are steadier.
@@ -60,7 +62,7 @@ class Checks(Tagged):
     excess: float = 0.0  # the total loss now, over the least
     idle_steps: int = 0  # since the least
     steps: int | None = None  # in all, once that is not the usual number
-    fast: bool = False
+    gain: float = 0.0  # the share of the loss that the last step surely took off
 
 
 class Trees(Method):
@@ -195,8 +197,7 @@ def _boost_and_check(schedule: Schedule, most: float, site: Site, state: State) 
     checks, before = state[Checks], state
     left = most - state.iteration * schedule.trees
     schedule = replace(schedule, trees=int(min(schedule.trees, left)))
-    if checks.fast:
-        schedule = replace(schedule, learning_rate=_FAST_RATE, penalty=_FAST_PENALTY)
+    schedule = schedule if site.job.epsilon else _paced(schedule, state)
     state = yield from boost(schedule, "train", site, state)
     if site.job.epsilon or not state[Census].validation_share:
         return state
@@ -215,6 +216,16 @@ def _boost_and_check(schedule: Schedule, most: float, site: Site, state: State) 
     return state.charting("validation loss", max(0, loss) / rows_in_all).having(checks)
 
 
+def _paced(schedule: Schedule, state: State) -> Schedule:
+    gain, rows = state[Checks].gain, state[Census].training.sum()
+    if gain > _FAST_GAIN:
+        return replace(schedule, learning_rate=_FAST_RATE, penalty=_FAST_PENALTY)
+    if gain > _BRISK_GAIN or not state[Census].validation_share:
+        return schedule
+    slowing = np.clip(math.sqrt(rows / _FULL_RATE_ROWS), _MIN_RATE_SHARE, 1)
+    return replace(schedule, learning_rate=float(slowing) * schedule.learning_rate)
+
+
 def _checked(last: Checks, state: State, change: float, gain: float, may_go_on: bool) -> Checks:
     """change is that of the total validation loss in this step; gain is a share of that loss."""
     done, trees = state.iteration + 1, len(state[BoostedTrees].columns)
@@ -229,7 +240,7 @@ def _checked(last: Checks, state: State, change: float, gain: float, may_go_on: 
         excess=excess,
         idle_steps=idle,
         steps=steps,
-        fast=done > 1 and gain > _FAST_GAIN,
+        gain=gain if done >= _MIN_STEPS - 1 else 0.0,
     )
 
 
