@@ -3,6 +3,8 @@
 The folder holds mnist, usps, isolet, satimage and pendigits as .npz files with x_train, y_train,
 x_test and y_test, and UCI's winequality-red.csv and heart/processed.*.data. Fashion-MNIST is read
 from its four .gz files, in the folder or where Debian's dataset-fashion-mnist puts them.
+The subfolder tables holds adult-train, adult-test, credit, support2, diabetes130 and annthyroid as
+.csv.gz files.
 """
 
 import gzip
