@@ -148,6 +148,14 @@ def test_being_missing_can_be_the_whole_signal():
     assert (simulate(split(x[:600], y[:600], 3)).predict(x[600:]) == y[600:]).all()
 
 
+def test_diagnosis_codes_are_categories_although_most_look_like_numbers():
+    codes = [*["250.1", "428", "250.10"] * 200, *(f"V{number}" for number in range(50, 62))]
+    x, y = pd.DataFrame({"code": codes}), np.equal(codes, "250.1")
+    assert (simulate([(x, y)]).predict(x) == y).all()
+    with pytest.raises(DksvdError, match="mixes numbers and text"):
+        simulate([(x[:-11], y[:-11])])
+
+
 def test_two_runs_give_nearly_the_same_risks(model):
     x = patients(2000, 99)[0]
     moves = np.abs(model.predict_proba(x) - trained(3000).predict_proba(x))

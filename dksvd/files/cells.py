@@ -18,6 +18,9 @@ WITH_UNIT = re.compile(r"[-+]?[\d.,]+\s[^\d\s]{1,6}")
 MEASURED_VALUES = 10
 """So many distinct numbers mark a measurement. Fewer may be categories, such as "36 months"."""
 
+LETTERED_CODE, MIN_LETTERED_CODES = re.compile(r"[A-Z]\d{2,}(\.\d+)?"), 10
+"""So many distinct values such as V57 are no slips, so the numbers beside them are codes too."""
+
 SAMPLED_ROWS = 2_000
 """So many rows, spread evenly, tell a column of measurements from a column of words."""
 
@@ -41,7 +44,10 @@ def interpret(column: Texts, notation: Notation, order: str | None) -> Measured 
         return None
     dates = _mostly(column, dates=True)
     found = _dates(values, order) if dates else _amounts(values, notation)
-    return found if isinstance(found, Measured) or dates or _mostly(column, dates=False) else None
+    if isinstance(found, Measured) or dates:
+        return found
+    codes = sum(map(bool, map(LETTERED_CODE.fullmatch, values))) >= MIN_LETTERED_CODES
+    return found if not codes and _mostly(column, dates=False) else None
 
 
 def _amounts(values: Sequence[str], notation: Notation) -> Measured | Stray:
