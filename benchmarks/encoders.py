@@ -55,7 +55,7 @@ def intents(setup: Setup) -> Rows:
             read_table(setup.data / f"banking77/{p}.csv", reading) for p in ("train", "test")
         )
         labels = _labels(rows, "category")
-        private = {"epsilon": 3, "classes": sorted({*labels}), "test_share": 0}
+        private = {"epsilon": 3, "classes": sorted({*labels})}
         cells = [name.partition("/")[2]]
         with local_daemons(divide(rows, None, make_job(label="category"), 5, "shards")) as folder:
             for job, runs in ({}, 1), ({"test_share": 0}, 1), (private, _PRIVATE_RUNS):
