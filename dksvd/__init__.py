@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         RefinedClassifier,
         TreesClassifier,
     )
+    from dksvd.models.drift import DriftWarning
     from dksvd.pipeline.model import load_model
     from dksvd.sparse.coding import SparseCoder, sparse_code
 
@@ -23,6 +24,7 @@ __all__ = [
     "AutoClassifier",
     "DKSVDClassifier",
     "DksvdError",
+    "DriftWarning",
     "KSVDClassifier",
     "LogisticClassifier",
     "RefinedClassifier",
@@ -35,5 +37,5 @@ __getattr__ = lazy_exports(
     __name__,
     dict.fromkeys(__all__, "dksvd.estimators")
     | dict.fromkeys(["SparseCoder", "sparse_code"], "dksvd.sparse.coding")
-    | {"load_model": "dksvd.pipeline.model"},
+    | {"load_model": "dksvd.pipeline.model", "DriftWarning": "dksvd.models.drift"},
 )

@@ -7,11 +7,10 @@ import pandas as pd
 import pytest
 
 from benchmarks.daemons import Federation, dksvd
-from dksvd import DksvdError, load_model
+from dksvd import DksvdError, DriftWarning, load_model
 from dksvd.data import sampling
 from dksvd.files.tables import Reading, read_table
 from dksvd.methods import make_job
-from dksvd.models.drift import DriftWarning
 from dksvd.pki.folder import Folder
 from dksvd.simulation.federation import LocalFederation
 from dksvd_cli.main import main
