@@ -25,7 +25,8 @@ def divided(scheme, sites=4):
 @pytest.mark.parametrize("scheme", PARTITIONS)
 @pytest.mark.parametrize("method", METHODS)
 def test_each_step_from_one_state_agrees_to_rounding(method, scheme):
-    job = make_job(**QUICK | {"method": method}, protection="none")
+    sizes = {name: size for name, size in QUICK.items() if name in METHODS[method].model_fields}
+    job = make_job(**sizes | {"method": method}, protection="none")
     pooled, many = LocalFederation(divided("iid", 1), job), LocalFederation(divided(scheme), job)
     while not pooled.first.finished:
         for trainer in many.trainers.values():
