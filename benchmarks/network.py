@@ -29,6 +29,8 @@ _TUN_WITH_OFFLOAD_HEADER, _CHECKSUM_AND_TSO = 0x0001 | 0x1000 | 0x4000, 0x01 | 0
 
 class Network:
     def __init__(self, running: ExitStack) -> None:
+        if os.geteuid():
+            raise SystemExit("network namespaces need root: run this table with sudo")
         self.addresses: dict[str, str] = {}
         self._running = running
         self._add_namespace(_ROUTER)

@@ -49,25 +49,27 @@ class Links:
         self._inbox: dict[str, deque[pb.Frame]] = {peer: deque() for peer in peers}
         self._outbox: dict[str, Outbox] = {}  # of the first stream that came up with each peer
         self._sequence: Counter[str] = Counter()
+        self._deadline = 0.0  # for the next link to come up
         self._closers: list[Callable[[], object]] = []
 
     def connect(self) -> list[str]:
-        """Returns the peers that neither end could reach."""
-        deadline = time.monotonic() + CONNECT_SECONDS
+        """Returns the peers that neither end could reach, once no further link comes up."""
+        self._deadline = time.monotonic() + CONNECT_SECONDS
         for peer in self.peers:
-            threading.Thread(target=self._keep_dialling, args=(peer, deadline), daemon=True).start()
+            threading.Thread(target=self._keep_dialling, args=(peer,), daemon=True).start()
         self.waiting_for = tuple(sorted(self.peers))
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._failure or len(self._outbox) == len(self.peers), CONNECT_SECONDS
-            )
+            while not self._failure and len(self._outbox) < len(self.peers):
+                if (left := self._deadline - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(left)
             self.waiting_for = ()
             self._require_open()
             return sorted(self.peers - self._outbox.keys())
 
-    def _keep_dialling(self, peer: str, deadline: float) -> None:
+    def _keep_dialling(self, peer: str) -> None:
         pause = 0 if self.site < peer else _HEAD_START
-        while time.monotonic() < deadline:
+        while time.monotonic() < self._deadline:
             with self._changed:
                 if self._changed.wait_for(lambda: self._failure or peer in self._outbox, pause):
                     return
@@ -107,7 +109,9 @@ class Links:
     def _read(self, peer: str, frames: Iterator[pb.Frame], outbox: Outbox) -> None:
         inbox = self._inbox[peer]
         with self._changed:
-            self._outbox.setdefault(peer, outbox)
+            if self._outbox.setdefault(peer, outbox) is outbox:
+                # Many daemons on one machine take longer to link up than one link may.
+                self._deadline = time.monotonic() + CONNECT_SECONDS
             self._changed.notify_all()
         try:
             for sequence, frame in enumerate(frames, 1):
