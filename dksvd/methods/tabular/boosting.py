@@ -35,7 +35,9 @@ _CHANCE_GAIN, _MERIT_WEIGHT = 8.0, 2.0
 # Where nearly all rows are of one class, a split that gains less would only fence in a few odd
 # ones. The upper levels are free, since an interaction shows only further down.
 _MIN_GAIN, _FREE_LEVELS = 4.0, 2
-_OUTLIER_MARGIN = 1.5  # in logits. Trees may yet explain some rows that logistic regression cannot.
+# Trees may yet explain rows that logistic regression cannot. So they judge outliers by the flatter
+# scores that they start from, and allow this many times the gap. At far more they memorise.
+_OUTLIER_LENIENCY = 1.4
 _MAX_LEAF = 2.0  # in logits, before the learning rate
 _TINY = 1e-9  # so that nothing is divided by zero before the first split
 
@@ -73,20 +75,18 @@ def scores_of(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
     kept = site.keep(f"{part} scores", rows, dict)
     if kept.get("linear") is linear and kept.get("trees") is trees:
         return kept["scores"].copy()
-    scores = trees.intercept + state[Growing].linear_weight * _linear_scores(
-        site, state, part, rows
-    )
+    scores = _first_scores(site, state, part, rows)
     # Tree by tree, as a step adds them, so that a restarted site gets the same bits.
     add_trees(rows.extracted(trees.extractor), trees.columns, trees.right, trees.leaves, scores)
     return scores[:, Outputs(state[Census]).classes]
 
 
-def _linear_scores(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
+def _first_scores(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
     linear, kept = state[LinearClassifier], site.keep(f"{part} linear scores", rows, dict)
     if kept.get("linear") is not linear:
         parts = [linear.scores(block.extracted(linear.extractor)) for block in rows.blocks()]
         kept.update(linear=linear, scores=np.vstack([np.zeros((0, linear.classes)), *parts]))
-    return kept["scores"]
+    return state[BoostedTrees].intercept + state[Growing].linear_weight * kept["scores"]
 
 
 def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[State]:
@@ -96,8 +96,8 @@ def boost(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[S
     grower, scores = _Grower(schedule, site, state, rows, rate), scores_of(site, state, part, rows)
     grown, outliers = [], np.zeros(0, int)
     if site.job.safeguards.level == "default":
-        linear = _linear_scores(site, state, part, rows)[:, outputs.classes]
-        outliers = np.flatnonzero(outputs.outliers(linear, rows.labels, _OUTLIER_MARGIN))
+        first = _first_scores(site, state, part, rows)[:, outputs.classes]
+        outliers = np.flatnonzero(outputs.outliers(first, rows.labels, _OUTLIER_LENIENCY))
     for number in range(len(trees.columns), len(trees.columns) + schedule.trees):
         gradients, hessians = outputs.derivatives(scores, rows.labels)
         gradients[outliers] = hessians[outliers] = 0

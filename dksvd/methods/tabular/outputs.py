@@ -29,14 +29,14 @@ class Outputs:
         chances *= self._learned[labels, None]
         return chances - (labels[:, None] == self.classes), chances * (1 - chances)
 
-    def outliers(self, scores: np.ndarray, labels: np.ndarray, margin: float = 0.0) -> np.ndarray:
+    def outliers(self, scores: np.ndarray, labels: np.ndarray, leniency: float = 1) -> np.ndarray:
         """The rows that another class explains far better than their own, whatever its size.
 
         A model could fit them only by memorising them, which would give them away.
         """
         evidence, own = scores - self.prior, labels[:, None] == self.classes
         best = evidence.max(axis=1, initial=0 if len(self) == 1 else -np.inf)
-        return best - (evidence * own).sum(axis=1) > self._outlier_gap + margin
+        return best - (evidence * own).sum(axis=1) > leniency * self._outlier_gap
 
     def losses(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         own = labels[:, None] == self.classes
