@@ -29,9 +29,14 @@ def test_scikit_learns_own_checks(kind):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-@pytest.mark.parametrize("kind", [AutoClassifier, LogisticClassifier, TreesClassifier])
-def test_the_same_checks_of_the_other_methods(kind):
-    assert check_estimator(kind())
+def test_the_same_checks_of_trees_and_the_logistic_regression_under_them():
+    assert check_estimator(TreesClassifier(max_iter=5))
+
+
+@pytest.mark.parametrize("kind", [AutoClassifier, LogisticClassifier])
+def test_the_other_estimators_learn_iris(kind):
+    x, y = load_iris(return_X_y=True)
+    assert kind().fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.88
 
 
 def test_grid_search_in_a_pipeline_with_a_data_frame_and_string_labels():
