@@ -137,14 +137,9 @@ def peers(fold: Fold) -> tuple[Figures, Figures]:
     return logistic, boosted
 
 
-def usual_settings(name: str) -> dict[str, Any]:
-    """Diagnosis codes look like numbers with some text among them, so they must be declared."""
-    return {"categorical": "diag_1,diag_2,diag_3"} if name == "diabetes130" else {}
-
-
 def private_settings(name: str) -> dict[str, Any]:
     listed = {"classes": "0,1", "levels": _HEART_LEVELS, "categorical": [*_HEART_LEVELS]}
-    return {"epsilon": EPSILON} | (listed if name == "heart" else usual_settings(name))
+    return {"epsilon": EPSILON} | (listed if name == "heart" else {})
 
 
 def mixed_tables(setup: Setup) -> Rows:
@@ -153,7 +148,7 @@ def mixed_tables(setup: Setup) -> Rows:
     for name in TABLES:
         found = [
             [
-                figures(fold.y_test, our_risks(fold, seed=seed, **usual_settings(name))),
+                figures(fold.y_test, our_risks(fold, seed=seed)),
                 *peers(fold),
                 figures(fold.y_test, our_risks(fold, seed=seed, **private_settings(name))),
             ]
