@@ -25,7 +25,7 @@ from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.scaler import Moments, Scaler, make_scaler
 
 _USUAL_ROWS_PER_ATOM = 8  # with fewer, a dictionary learns its rows and not their class
-_ROWS_PER_NOISE_LENGTH = 9  # under --epsilon, an atom needs more rows the longer its noise is
+_ROWS_PER_NOISE_LENGTH = 14  # under --epsilon, an atom needs more rows the longer its noise is
 _FEATURES_PER_COEFFICIENT = 5  # with more coefficients, any class's atoms would fit any row
 _START_DISTANCE = 0.5  # of the first atoms from their class's mean
 # Only a row whose squared residual is so many times the last step's mean can be an outlier.
@@ -44,7 +44,11 @@ class Shape:
 
 
 def share_atoms(
-    job: DictionaryMethod, state: State, wanted: int | np.ndarray, rows: np.ndarray
+    job: DictionaryMethod,
+    state: State,
+    wanted: int | np.ndarray,
+    rows: np.ndarray,
+    rows_per_noise: float = _ROWS_PER_NOISE_LENGTH,
 ) -> np.ndarray:
     """Atoms for each class: --atoms split evenly, or else those wanted, if its rows allow."""
     learned = state[Census].learned
@@ -53,7 +57,7 @@ def share_atoms(
         rows_per_atom = float(_USUAL_ROWS_PER_ATOM)
         if job.epsilon:
             noise = noise_multiplier(job.epsilon, job.delta) * math.sqrt(len(state[Moments].mean))
-            rows_per_atom = max(rows_per_atom, _ROWS_PER_NOISE_LENGTH * noise)
+            rows_per_atom = max(rows_per_atom, rows_per_noise * noise)
         sizes = np.minimum(wanted, MAX_ATOMS // classes)
     elif job.atoms < classes:
         raise Refusal(f"--atoms is {job.atoms}, but each of the {classes} classes needs one")

@@ -51,6 +51,7 @@ _MAX_LOGIT_GAP = 8.0
 # Under --epsilon the noise does not shrink with the batch, and it grows with the number of steps.
 _PRIVATE_STEPS, _PRIVATE_INVERSE_TEMPERATURE = 12, 12.0
 _PRIVATE_LEARNING_RATE, _PRIVATE_MOMENTUM = 0.35, 0.6
+_PRIVATE_ROWS_PER_NOISE = 9  # for an atom; refining does with fewer than K-SVD alone
 
 # Where classes outnumber the features, each class's atoms span much of its neighbours' space, so
 # the code penalty is larger. It adds to every residual and draws their logarithms together, which
@@ -112,7 +113,7 @@ class Refined(DictionaryMethod):
         wanted = _ATOMS_PER_ROOT_OF_ROWS * np.sqrt(census.training)
         wanted = np.clip(wanted, 1, np.clip(affordable, *_MAX_ATOMS_PER_CLASS)).astype(int)
         rows = census.learning if _reuses_validation_rows(state) else census.training
-        sizes = class_dictionaries.share_atoms(self, state, wanted, rows)
+        sizes = class_dictionaries.share_atoms(self, state, wanted, rows, _PRIVATE_ROWS_PER_NOISE)
         usual = np.clip(_SPARSITY_PER_ROOT_OF_FEATURES * math.sqrt(scaler.inputs), *_SPARSITY_RANGE)
         sparsity = self.sparsity or max(1, int(min(usual, scaler.inputs / 2, sizes.max())))
         return Shape(scaler, sizes, sparsity, self._code_penalty(state))
