@@ -63,13 +63,6 @@ class Histogram:
         return mean, math.sqrt(shares @ (((low + high) / 2 - mean) ** 2 + (high - low) ** 2 / 12))
 
 
-def measure_quantiles(
-    values: np.ndarray, expected_rows: float, splits: int = SPLITS
-) -> Summing[Quantiles]:
-    """Of each column of (rows, columns), with NaN where missing. It spends a step's budget."""
-    return as_quantiles(*(yield from measure_histograms(values, expected_rows, splits)))
-
-
 def as_quantiles(histograms: list[Histogram], present: np.ndarray) -> Quantiles:
     levels = np.linspace(0, 1, 1 + min(_MAX_LEVELS, _MAX_VALUES // max(1, len(histograms))))
     values = np.array([histogram.quantiles(levels) for histogram in histograms])
