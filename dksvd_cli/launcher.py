@@ -29,6 +29,7 @@ from site_server.dataset import Dataset
 from site_server.host import Host
 
 LOG = "log"
+_SWITCH_SECONDS = 0.2
 _TABLES = TypeAdapter[SiteTables](SiteTables, config=ConfigDict(arbitrary_types_allowed=True))
 _ARRAY = "\0array"  # In JSON, {_ARRAY: name} stands for an array. No column has such a name.
 
@@ -82,6 +83,9 @@ def _launch(handles: list[str], folders: list[str]) -> None:
     """gRPC starts its threads with the first server, so forking before that is safe."""
     connections = [Connection(int(handle)) for handle in handles]
     warm_up()
+    # A thread that waits for the GIL wakes at this interval. With hundreds of them on a few cores,
+    # the usual 5 ms leaves the processors no time for anything else.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each daemon's collector would copy the pages that they share
     for folder in folders:
         with connections.pop(0) as connection:

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from functools import lru_cache
 from dataclasses import dataclass
 
 import grpc
@@ -46,9 +47,7 @@ def pinned_certificate(folder: Folder, site: Member) -> bytes:
     """
     if site.address is None:
         raise Diagnosis("it has no address", "call it through the relay")
-    authority = folder.authority.decode("ascii", "ignore")
-    context = ssl.create_default_context(cadata=authority)
-    context.set_alpn_protocols(["h2"])
+    context = _probing_context(folder.authority)
     try:
         with socket.create_connection(split_address(site.address), _CONNECT_SECONDS) as plain:
             plain.settimeout(_HANDSHAKE_SECONDS)
@@ -58,6 +57,13 @@ def pinned_certificate(folder: Folder, site: Member) -> bytes:
         raise _handshake_fault(error, site.address) from None
     require_pin(identity, site.tls_key, f"the TLS key at {site.address}")
     return identity.certificate
+
+
+@lru_cache(maxsize=16)
+def _probing_context(authority: bytes) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=authority.decode("ascii", "ignore"))
+    context.set_alpn_protocols(["h2"])
+    return context
 
 
 def _handshake_fault(error: OSError, address: str) -> Diagnosis:
