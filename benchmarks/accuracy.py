@@ -49,7 +49,9 @@ _LARGE = {
 }
 _CANARY_ROWS = {
     "usps": ("usps", 7291),
+    "usps, odd against even": ("usps", 3000),
     "isolet": ("isolet", 1248),
+    "isolet, odd against even": ("isolet", 1248),
     "MNIST-256": ("mnist256", 10_000),
     "MNIST, 28×28": ("mnist", 3000),
 }
@@ -127,6 +129,7 @@ def canaries(setup: Setup) -> Rows:
     yield "data", "rows", *_CANARY_JOBS
     for name, (data, rows) in _CANARY_ROWS.items():
         x, y = (part[:rows] for part in SPLIT[data](setup.data)[:2])
+        y = y % 2 if name.endswith("odd against even") else y
         aucs = [
             np.mean([canary_auc(x, y, seed=seed, **settings) for seed in range(SEEDS)])
             for settings in _CANARY_JOBS.values()

@@ -30,6 +30,11 @@ def test_nor_are_they_in_a_table(method):
     assert mean_auc(*blobs(1000, 8), seeds=2, method=method) < 0.65
 
 
+def test_nor_are_they_between_two_broad_classes():
+    x, y = digits()
+    assert mean_auc(x, y % 2, seeds=2, method="refined") < 0.65
+
+
 def test_they_are_not_memorised_with_few_rows_for_each_feature():
     assert mean_auc(*blobs(600, 300), iterations=6) < 0.65
 

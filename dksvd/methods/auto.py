@@ -9,7 +9,6 @@ from dksvd.aggregation.accounting import noise_multiplier
 from dksvd.engine.site import Part
 from dksvd.engine.stage import Stage, local_stage
 from dksvd.engine.state import Census, State
-from dksvd.methods.dictionary.discriminative import Schedule
 from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.methods.dictionary.refined import Refined
 from dksvd.methods.method import Demand, Method
@@ -30,9 +29,6 @@ _MIN_MEASURED_SHARE = 0.85
 # Under --epsilon, a class needs so many rows for each unit of the noise's length to afford enough
 # atoms. A signal's classes are far apart even for a linear classifier, so there it takes more.
 _MIN_ROWS_PER_NOISE_LENGTH, _MIN_SIGNAL_ROWS_PER_NOISE_LENGTH = 20, 40
-# With logistic regression there to fit the hard rows, the dictionaries can leave out more of the
-# rows that they would memorise. That is needed where a wrong label can only be the other class.
-_TWO_CLASS_LOGIT_GAP = 3.0
 _COMPANION_BUDGET = 0.5  # of logistic regression, beside 1 for refining the dictionaries
 
 
@@ -75,12 +71,6 @@ class Auto(Refined):
     def grid(self, state: State) -> Grid:
         blended = self._choice(state) is Choice.MEASUREMENTS
         return blend_grid(self, state) if blended else super().grid(state)
-
-    def _schedule(self, state: State) -> Schedule:
-        usual = super()._schedule(state)
-        if self._choice(state) is Choice.MEASUREMENTS and state[Census].learned.sum() == 2:
-            return replace(usual, max_logit_gap=_TWO_CLASS_LOGIT_GAP)
-        return usual
 
     def demand(self, features: int, classes: int, state: State | None = None) -> Demand:
         usual = super().demand(features, classes, state)

@@ -48,6 +48,8 @@ _INVERSE_TEMPERATURE_PER_OCTAVE, _INVERSE_TEMPERATURE_RANGE = 1.5, (8, 12)
 _MAX_METRIC_FEATURES = 128  # the metric has features² values, which are summed at each step
 # At 4, hard rows of overlapping classes are lost as well. At 11, wrong labels are memorised again.
 _MAX_LOGIT_GAP = 8.0
+# Each of two classes is broad, so a wrong label trails by far less than it does among many.
+_TWO_CLASS_LOGIT_GAP = 3.0
 # Under --epsilon the noise does not shrink with the batch, and it grows with the number of steps.
 _PRIVATE_STEPS, _PRIVATE_INVERSE_TEMPERATURE = 12, 12.0
 _PRIVATE_LEARNING_RATE, _PRIVATE_MOMENTUM = 0.35, 0.6
@@ -139,6 +141,8 @@ class Refined(DictionaryMethod):
             batch = max(batch, min(_CROWDED_ROWS_PER_ATOM * atoms, _CROWDED_MAX_BATCH_ROWS))
             beta = max(beta, _CROWDED_INVERSE_TEMPERATURE_PER_PENALTY * self._code_penalty(state))
             gap = _CROWDED_MAX_LOGIT_GAP
+        if state[Census].learned.sum() == 2:
+            gap = _TWO_CLASS_LOGIT_GAP
         growth = min(rows / _MIN_BATCHES, batch_limit(features)) / batch
         growth = float(np.clip(growth, 1, _MAX_GROWTH))
         steps = int(steps / growth**_STEP_SAVING_POWER)
