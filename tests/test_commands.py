@@ -44,7 +44,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_demo_shows_that_federating_helps(seeded_children):
     errors = json.loads(dksvd("demo", "--json", check=True).stdout)
-    assert errors.keys() == {"auto", "dksvd"}
+    assert errors.keys() == {"refined", "dksvd"}
     for found in errors.values():
         assert found["federated"] < found["alone"] and found["federated"] < found["pooled"] + 0.05
 

@@ -2,8 +2,8 @@
 
 import socket
 import ssl
-from functools import lru_cache
 from dataclasses import dataclass
+from functools import lru_cache
 
 import grpc
 

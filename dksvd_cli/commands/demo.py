@@ -12,7 +12,8 @@ from dksvd_cli.output import progress_bar, say, show, table_lines
 from dksvd_cli.site_files import divide
 
 _SITES = 4
-_METHODS = {"auto": "auto (the default)", "dksvd": "dksvd (the paper's)"}
+# On digits, `auto` chooses `refined`.
+_METHODS = {"refined": "refined (the default)", "dksvd": "dksvd (the paper's)"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
