@@ -69,7 +69,8 @@ def start_up(_: Setup) -> Rows:
 
 def sizes(_: Setup) -> Rows:
     yield "rows × features, classes", "float32 data", "command", "time", "peak memory"
-    cases = [(200, 10, 2), (200, 5000, 2), (20_000, 64, 100), (100_000, 256, 10), (10**6, 256, 10)]
+    cases = [(200, 10, 2), (200, 5000, 2), (20_000, 64, 100), (20_000, 64, 1000)]
+    cases += [(100_000, 256, 10), (10**6, 256, 10)]
     with tempfile.TemporaryDirectory() as name:
         data, model = f"{name}/rows.npz", f"{name}/model"
         for rows, features, classes in cases:
@@ -95,8 +96,8 @@ def federations(_: Setup) -> Rows:
         models["4 daemons"] = run()
         models["4 daemons, gossip on a ring"] = run(**gossip)
         models["4 daemons, `ksvd` per atom, 10 iterations"] = run(**per_atom)
-    with daemons(data, 30) as run:
-        models["30 daemons"] = run()
+    with daemons(data, 50) as run:
+        models["50 daemons"] = run()
     for count in 50, 200:
         tables = deal(data.x_train, data.y_train, count)
         models[f"{count} sites in one process"] = LocalFederation(tables, make_job()).run()
