@@ -18,7 +18,7 @@ WITH_UNIT = re.compile(r"[-+]?[\d.,]+\s[^\d\s]{1,6}")
 MEASURED_VALUES = 10
 """So many distinct numbers mark a measurement. Fewer may be categories, such as "36 months"."""
 
-LETTERED_CODE, MIN_LETTERED_CODES = re.compile(r"[A-Z]\d{2,}(\.\d+)?"), 10
+LETTERED_CODE, MIN_LETTERED_CODES = re.compile(r"[A-Z]\d{2,}(\.\d+)?"), 3
 """So many distinct values such as V57 are no slips, so the numbers beside them are codes too."""
 
 SAMPLED_ROWS = 2_000
