@@ -16,7 +16,7 @@ from dksvd.models.scaler import Moments
 _TAIL, _MARGIN = 0.002, 0.1  # a range leaves out each tail, and then grows by a share of its width
 _STANDARD_DEVIATIONS = 6  # for a signal, which has no quantiles
 _MIN_SHARE, MIN_ROWS = 0.05, 3  # of the new rows, for "many"
-_HIDDEN_BINS = 4  # two at each end of a column
+_HIDDEN_BINS = 6  # three at each end of a column
 _MAX_NAMED = 10
 
 
