@@ -20,10 +20,10 @@ from dksvd.engine.stage import Stage, Summing, budgeted, local_stage
 from dksvd.engine.state import Census, State
 from dksvd.methods import Method
 from dksvd.models.predictor import Ensemble, FeatureExtractor
-from dksvd.models.scores import Scored, scored
+from dksvd.models.scores import Scored
 from dksvd.steps import vocabulary
 from dksvd.steps.calibration import make_ensemble
-from dksvd.steps.evaluation import sum_with_folds, sum_with_sites
+from dksvd.steps.evaluation import score, sum_with_folds, sum_with_sites
 
 # Shares of the privacy budget. The trainings divide what is left evenly.
 _NAMES, _EVALUATION = 0.01, 0.1
@@ -35,6 +35,10 @@ TrainingStages = Callable[[Method, State, bool], list[Stage]]
 class FoldModel(Record):
     extractor: FeatureExtractor | None
     ensemble: Ensemble
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        extractor = self.extractor
+        return self.ensemble.logits(extractor.apply_in_blocks(features) if extractor else features)
 
 
 class Trained(Tagged):
@@ -112,7 +116,7 @@ def _evaluate(site: Site, state: State) -> Summing[State]:
     counted = (source.labels >= 0) & source.in_sum(whole[Census].group_slots, 0)
     numbers = _fold_numbers(site, whole)
     parts = [
-        _score(model, Rows(source, np.flatnonzero(counted & (numbers == fold)), None, 0))
+        score(Rows(source, np.flatnonzero(counted & (numbers == fold)), None, 0), model.logits)
         for fold, model in enumerate(trained.models)
     ]
     if site.job.folds:
@@ -126,11 +130,3 @@ def _evaluate(site: Site, state: State) -> Summing[State]:
     if found is None:
         return state.noting("There are too few rows for figures.")
     return state.having(found.replace(cross_validated="folds" if site.job.folds else "sites"))
-
-
-def _score(model: FoldModel, rows: Rows) -> Scored:
-    def logits(features: np.ndarray) -> np.ndarray:
-        extractor = model.extractor
-        return model.ensemble.logits(extractor.apply_in_blocks(features) if extractor else features)
-
-    return scored((block.labels, logits(block.features())) for block in rows.blocks())
