@@ -16,7 +16,8 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 32
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _LANE_NUMBERS = _VECTOR([float(lane) for lane in range(LANES)])
-_INT = ir.IntType(32)
+_INT, _BYTE = ir.IntType(32), ir.IntType(8)
+_CACHE_LINE = 64  # bytes
 
 
 class _Lanes(types.Type):
@@ -70,6 +71,20 @@ def masked_load(_: Any, array: Any, offset: Any, count: Any) -> Any:
         return _call(builder, f"masked.load.v{LANES}f32.p0", _VECTOR, given)
 
     return _lanes(array, types.int64, types.float32), build
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start fetching what load would read. An offset past the array's end is harmless."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        first = builder.bitcast(_address(context, builder, signature, args), _BYTE.as_pointer())
+        for byte in range(0, 4 * LANES, _CACHE_LINE):
+            # The constants mean: for reading, into every level of cache, and data rather than code.
+            given = [builder.gep(first, [_INT(byte)]), _INT(0), _INT(3), _INT(1)]
+            _call(builder, "prefetch.p0", ir.VoidType(), given)
+
+    return types.void(array, types.int64), build
 
 
 @intrinsic

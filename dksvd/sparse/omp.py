@@ -13,13 +13,25 @@ import numpy as np
 from numba import uint64
 
 from dksvd.sparse.compiling import aligned, inlined, kernel
-from dksvd.sparse.lanes import LANES, argmax, broadcast, if_greater, load, masked_load, store
+from dksvd.sparse.lanes import (
+    LANES,
+    argmax,
+    broadcast,
+    if_greater,
+    load,
+    masked_load,
+    prefetch,
+    store,
+)
 
 # An atom with less squared length than this outside the chosen atoms' span is a duplicate, as far
 # as float32 can tell. A gain below this share of the row's energy is rounding.
 _MIN_PIVOT = np.float32(1e-5)
 _MIN_GAIN = np.float32(1e-12)
 _L1_CACHE_VALUES = 8192  # 32 KiB of float32
+# A large Gram matrix comes from main memory, and among the reads of the basis the processor does
+# not notice that a line of it is being read in order. So it is asked for this many values ahead.
+_PREFETCH_DISTANCE = 512
 # Order-recursive OMP divides by an atom's remaining squared length. Below this, rounding error
 # would make a near-duplicate look like the best atom.
 _LENGTH_FLOOR = 1e-3
@@ -136,6 +148,7 @@ def _choose_next(batch: _Batch, m: int, j: int, gram: np.ndarray, order_recursiv
     top = offsets = broadcast(0)
     for k in range(0, len(gram), LANES):
         at, new = m * padded + k, load(gram, line + k)
+        prefetch(gram, line + k + _PREFETCH_DISTANCE)
         for i in range(j):
             earlier = load(batch.basis, at * sparsity + i * LANES)
             new = new - broadcast(batch.cholesky[j, i, m]) * earlier
