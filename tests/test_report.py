@@ -113,6 +113,17 @@ def test_names_stay_text():
     assert f"{MARKUP[2]} dropped out at step 7." in marked.said_in("p")
 
 
+def test_an_unknown_odds_ratio_is_explained_and_one_column_is_not_ranked(model):
+    def text(ratio, interval, columns):
+        ratios = [OddsRatio(column="a", term="per unit", ratio=ratio, interval=interval)]
+        told = Explanation(importance=dict.fromkeys(columns, 0.1), odds_ratios=ratios)
+        return Page(model.replace(explanation=told)).text
+
+    known, unknown = text(2, (1, 3), "ab"), text(None, None, "a")
+    assert "repeats other columns" in unknown and "repeats other columns" not in known
+    assert "Importance" in known and "Importance" not in unknown
+
+
 def test_control_characters_and_bytes_that_are_not_unicode_become_spaces(model):
     run = RunRecord(sites=["a\x00b", "c\nd"])
     page = Page(model.replace(run=run), "caf\udce9.dksvd")

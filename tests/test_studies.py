@@ -14,6 +14,7 @@ from coordinator.journal import Journal
 from dksvd import DksvdError
 from dksvd.base.errors import Refusal
 from dksvd.methods import make_job
+from dksvd.models.cohort import Cohort, CohortColumn, Distribution
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.predictor import Ensemble
@@ -21,7 +22,7 @@ from dksvd.models.scaler import Scaler
 from dksvd.pipeline.folds import Trained
 from dksvd.pipeline.studies import make_any_job
 from dksvd.pipeline.validation import received_model, validation_job
-from dksvd.report.cohort import cohort_page
+from dksvd.report.cohort import cohort_csv, cohort_page, cohort_rows
 from dksvd.simulation.federation import LocalFederation
 from dksvd_cli.main import main
 from site_server.consent import Approvals, Budget
@@ -88,6 +89,14 @@ def test_no_extreme_or_rare_value_is_in_the_cohort_table(protection):
 def test_the_cohort_table_gives_no_figure_that_the_noise_drowns():
     age = describe(WARDS, **LABEL, classes="Benign,Malignant", epsilon=0.5).columns["Age"].overall
     assert age.median is age.missing is None
+
+
+def test_a_class_keeps_its_rounded_quartiles_where_all_rows_have_none():
+    own = Distribution(lower_quartile=198.152, median=230, upper_quartile=267.622)
+    columns = {"chol": CohortColumn(kind="numbers", overall=Distribution(), by_class={"no": own})}
+    cohort = Cohort(label="ill", rows=90, classes={"no": 40}, columns=columns, left_out={}, noise=1)
+    assert ["chol", "–", "230 (198 to 268)"] in cohort_rows(cohort)
+    assert "chol,median,,,230\n" in cohort_csv(cohort)
 
 
 def test_names_stay_text_in_the_cohort_table(tmp_path, capsys):

@@ -35,7 +35,7 @@ def legend(cohort: Cohort) -> list[str]:
     return [
         "Numbers are given as the median, with the quartiles in brackets.",
         "Shares of values are among the rows that have one.",
-        f"{ABSENT} marks a figure with too few rows to show.",
+        f"{ABSENT} marks a figure that has too few rows, or is too uncertain, to show.",
         *[noise] * bool(cohort.noise),
     ]
 
@@ -66,7 +66,7 @@ def _figures(cohort: Cohort) -> Iterator[list[object]]:
     for name, column in cohort.columns.items():
         parts = _parts(cohort, column)
         yield [name, "missing", None, *(own.missing for own in parts)]
-        for field in _QUARTILES if column.overall.median is not None else ():
+        for field in _QUARTILES if any(own.median is not None for own in parts) else ():
             yield [name, field, None, *(_number(getattr(own, field), column) for own in parts)]
         for value in _shown_values(column):
             yield [name, "share", value, *(own.shares.get(value) for own in parts)]
@@ -96,7 +96,12 @@ def _number(value: float | None, column: CohortColumn) -> str | None:
         return None
     if column.kind == "dates":
         return str(np.datetime64(round(value), "s").astype("datetime64[D]"))
-    spread = (column.overall.upper_quartile or 0) - (column.overall.lower_quartile or 0)
+    # A class may have quartiles where all rows together have none.
+    spread = _spread(column.overall) or max(map(_spread, column.by_class.values()), default=0)
     if spread <= 0 or column.overall.shares:
         return f"{value:.6g}"
     return f"{value:z.{max(0, 1 - math.floor(math.log10(spread)))}f}"
+
+
+def _spread(own: Distribution) -> float:
+    return (own.upper_quartile or 0) - (own.lower_quartile or 0)
