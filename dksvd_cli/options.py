@@ -78,7 +78,8 @@ def add_verbose_option(parser: argparse.ArgumentParser) -> None:
 
 def is_member_folder(location: str, args: argparse.Namespace) -> bool:
     """As against data. Running sites read their own files, so no option may say how."""
-    if not Path(location, "roster.toml").is_file():
+    # A whole federation's folder counts, so that the error names the member's folder to give.
+    if not any(Path(location, member, "roster.toml").is_file() for member in ("", "coordinator")):
         return False
     if given := _given(args, Reading.model_fields):
         flag = "--" + min(given).replace("_", "-")

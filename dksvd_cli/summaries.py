@@ -79,8 +79,12 @@ def _comparison_lines(comparison: Mapping[str, Mapping[str, float | None]]) -> l
         [how, *(format(figures[name], forms[name][1]) for name in shown)]
         for how, figures in comparison.items()
     ]
-    head = ["without noise", *(forms[name][0] for name in shown)]
-    return [*table_lines([head, *rows]), ""]
+    return [
+        "On the same test rows, counted without noise, beside models that had no protection:",
+        *table_lines([["trained", *(forms[name][0] for name in shown)], *rows]),
+        "The line for 'alone' is the mean over the sites' own models.",
+        "",
+    ]
 
 
 def show_training(

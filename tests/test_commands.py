@@ -67,6 +67,13 @@ def test_simulate_evaluate_and_predict(run, seeded_children):
     np.testing.assert_allclose(written.filter(like="probability").sum(axis=1), 1, atol=1e-5)
 
 
+def test_the_comparison_says_why_its_figures_differ_from_the_runs(run, capsys):
+    assert main(["simulate", "rows.npz", "--out=m", "--compare", "--in-process", *WORDS]) == 0
+    _, table = capsys.readouterr().out.split("same test rows, counted without noise")
+    names = [line.split()[0] for line in table.splitlines()[1:5]]
+    assert names == ["trained", "alone", "federated", "pooled"]
+
+
 def test_there_is_nothing_to_compare_without_labels(run):
     np.savez("plain.npz", x=X)
     words = "--method=ksvd", "--iterations=2", "--compare", "--in-process"
@@ -138,6 +145,24 @@ def test_a_headerless_file_that_may_lack_the_id_and_not_the_label_is_refused(run
 def test_errors_take_one_line_and_name_the_cause(run, tmp_path, words, cause):
     assert cause in run(*words.split())
     assert not (tmp_path / "m").exists()
+
+
+@pytest.mark.parametrize("command", ["check", "train", "status", "describe"])
+def test_a_slip_in_enrolment_is_named_with_its_remedy(run, command):
+    run("provision", "--out=all")
+    assert "such as all/coordinator" in run(command, "all")
+    assert "copy the authority's roster.toml" in run(command, "all/coordinator")
+
+
+def test_a_member_that_lacks_its_reply_is_told_so(run):
+    run("request", "north=north.example:7000", "--out=north")
+    assert "that `dksvd sign` wrote" in run("serve", "north", "--data=rows.csv")
+
+
+def test_provision_names_the_authoritys_folder_when_it_makes_it(tmp_path, capsys):
+    for site, made in ("a=a.example:1", "authority, coordinator, a"), ("b=b.example:1", "b"):
+        assert main(["provision", "--site", site, "--out", str(tmp_path)]) == 0
+        assert f": {made}.\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", COMMANDS)

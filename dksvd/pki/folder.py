@@ -13,7 +13,7 @@ from dksvd.base.errors import DksvdError
 from dksvd.base.settings_files import read_settings
 from dksvd.base.storage import write_atomically
 from dksvd.pki.certificates import Identity, key_pin
-from dksvd.pki.roster import Roster
+from dksvd.pki.roster import COORDINATOR, Roster
 
 TLS_KEY, TLS_CERTIFICATE, MASK_KEY = "tls.key", "tls.crt", "mask.key"
 CA_KEY, CA_CERTIFICATE, ROSTER = "ca.key", "ca.crt", "roster.toml"
@@ -33,15 +33,23 @@ def read_key(path: Path) -> Any:
         raise DksvdError(f"{path} is not a private key in PEM without a password") from None
 
 
+def _why_incomplete(path: Path, lacking: str) -> str:
+    if (path / COORDINATOR / ROSTER).is_file():
+        return f"{path} holds several members' folders: give one, such as {path / COORDINATOR}"
+    if (path / TLS_KEY).is_file():
+        return f"{path} has no {lacking}: copy in the files that `dksvd sign` wrote for this member"
+    return (
+        f"{path} has no {lacking}: give a member's own folder, "
+        "as `dksvd provision` or `dksvd request` and `sign` make it"
+    )
+
+
 class Folder:
     def __init__(self, path: str | Path, role: str | None = None) -> None:
         self.path = Path(path)
         for name in TLS_KEY, TLS_CERTIFICATE, CA_CERTIFICATE, ROSTER:
             if not (self.path / name).is_file():
-                raise DksvdError(
-                    f"{self.path} has no {name}: give a member's own folder, "
-                    "as `dksvd provision` or `dksvd request` and `sign` make it"
-                )
+                raise DksvdError(_why_incomplete(self.path, name))
         pin = key_pin(read_key(self.path / TLS_KEY).public_key())
         self.key = (self.path / TLS_KEY).read_bytes()
         self.certificate = (self.path / TLS_CERTIFICATE).read_bytes()
@@ -67,7 +75,13 @@ class Folder:
 
     def roster(self) -> Roster:
         """Read anew each time, so that an edit holds from the next call on."""
-        return read_settings(self.path / ROSTER, Roster)
+        roster = read_settings(self.path / ROSTER, Roster)
+        if self.name == COORDINATOR and not roster.site:
+            raise DksvdError(
+                f"{self.path / ROSTER} lists no site: once the sites are enrolled, "
+                f"copy the authority's {ROSTER} over it"
+            )
+        return roster
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from dksvd.engine.job import Job
 from dksvd.methods import make_job
 from dksvd.pki.folder import Folder
 from dksvd.pki.roster import COORDINATOR, RELAY, Relay
+from dksvd.report.text import counted
 from dksvd_cli import options
 from dksvd_cli.output import show, table_lines
 
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         *encoding.column_lines(),
         *_levels_advice(job, encoding.columns),
         *(f"{finding.where}: {finding.text}" for finding in findings),
-        f"Found {len(findings)} fault(s)." if findings else "All is ready for this job.",
+        f"Found {counted(len(findings), 'fault')}." if findings else "All is ready for this job.",
     ]
     fields = {"findings": list(map(asdict, findings)), "firewall": list(map(asdict, openings))}
     extras = {"columns": encoding.column_notes(), "relay": relay and relay.address}

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from dksvd.base.errors import DksvdError
-from dksvd.pki.roster import COORDINATOR, RELAY, check_address
+from dksvd.pki.roster import AUTHORITY, COORDINATOR, RELAY, check_address
 from dksvd_cli.output import show
 from dksvd_cli.provisioning import parse_site, provision
 
@@ -34,8 +34,9 @@ def run(args: argparse.Namespace) -> None:
         if twice := [item for item in given if given.count(item) > 1]:
             raise DksvdError(f"two sites have the {part} {twice[0]}")
     new = provision(args.out, dict(sites), relay)
+    made = [AUTHORITY, *new] if COORDINATOR in new else new
     lines = [
-        f"New folders in {args.out}: {', '.join(new) or 'none'}.",
+        f"New folders in {args.out}: {', '.join(made) or 'none'}.",
         "Give each member its own folder alone, and keep authority/ away from all of them.",
     ]
     if COORDINATOR not in new:

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> None:
     Authority(args.authority).sign(request, args.out, args.days, args.replace)
     lines = [
         f"Signed {request.name}. Copy the files in {args.out} into its folder.",
-        f"If it or its keys are new, all members and any relay need {args.authority / ROSTER}.",
+        "Unless this only renews a certificate, the coordinator, every site and any relay need "
+        f"the new {args.authority / ROSTER}.",
     ]
     show(args.json, {"name": request.name, "out": str(args.out)}, lines)
