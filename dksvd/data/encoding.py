@@ -189,11 +189,8 @@ class EncodedTable:
                 f"but the model takes {described(unit)}"
             )
 
-    def matrix(self, rows: np.ndarray | slice) -> np.ndarray:
-        """(rows, width), NaN where missing or unknown. Float64 only if the source needs it.
-
-        The result may be a view of the table, so it must not be changed.
-        """
+    def numbers(self, rows: np.ndarray | slice) -> np.ndarray:
+        """The number columns, which come first in the matrix."""
         numbers = self.table.numbers[rows]
         numbers = np.ascontiguousarray(numbers, np.result_type(numbers, np.float32))
         if self._order is not None:
@@ -202,9 +199,25 @@ class EncodedTable:
         for number, flags in self._flags.items():
             truths = np.array([*map(TRUTH.__getitem__, flags.values), np.nan])
             numbers[:, number] = truths[flags.codes[rows]]
-        spread = [numbers]
+        return numbers
+
+    def matrix(self, rows: np.ndarray | slice) -> np.ndarray:
+        """(rows, width), NaN where missing or unknown. Float64 only if the source needs it.
+
+        The result may be a view of the table, so it must not be changed.
+        """
+        numbers = self.numbers(rows)
+        if not self.places:
+            return numbers
+        matrix, start = (
+            np.zeros((len(numbers), self.encoding.width), numbers.dtype),
+            numbers.shape[1],
+        )
+        matrix[:, :start] = numbers
         for places, categories in zip(self.places, self.encoding.categories, strict=True):
-            place = places[rows, None]
-            ones = np.where(place < 0, np.nan, place == np.arange(len(categories)))
-            spread.append(ones.astype(numbers.dtype))
-        return np.hstack(spread) if self.places else numbers
+            own = places[rows]
+            known = np.flatnonzero(own >= 0)
+            matrix[known, start + own[known]] = 1
+            matrix[own < 0, start : start + len(categories)] = np.nan
+            start += len(categories)
+        return matrix

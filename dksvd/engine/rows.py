@@ -153,7 +153,7 @@ class Rows:
             return whole.extracted(extractor)[chosen]
         if (kept := self._kept.get(type(extractor))) and kept[0] is extractor:
             return kept[1]
-        # This also fills the source's cache, which uses the threads and so cannot be done in one.
+        # This also fills the source's cache, which the threads would each fill for themselves.
         first = extractor.apply(self.take(slice(0)).features())
         rows = np.empty((len(self), extractor.width), first.dtype)
 

@@ -1,5 +1,6 @@
 """A piecewise-linear basis, on which a linear classifier is a sum of one curve for each column."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -34,8 +35,12 @@ class PiecewiseLinear(FeatureExtractor):
         return len(self.source)
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
+        return _ramps(np.require(rows, float, ["C", "W"]), *self._flattened)
+
+    @cached_property
+    def _flattened(self) -> tuple[np.ndarray, np.ndarray]:
         parts = np.array([self.low, self.high, self.center, self.gain, self.fill], float)
-        return _ramps(np.array(rows, float, order="C"), self.source.astype(np.int64), parts)
+        return self.source.astype(np.uint64), parts
 
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:
@@ -50,14 +55,17 @@ class PiecewiseLinear(FeatureExtractor):
 def _ramps(rows: np.ndarray, source: np.ndarray, parts: np.ndarray) -> np.ndarray:
     low, high, center, gain, fill = parts[0], parts[1], parts[2], parts[3], parts[4]
     features = np.empty((len(rows), len(source)), np.float32)
+    values = np.empty(len(source))  # gathered first, so that the second loop becomes SIMD
     for row in range(len(rows)):
         for at in range(len(source)):
-            value = rows[row, source[at]]
+            values[at] = rows[row, source[at]]
+        for at in range(len(source)):
+            value, missing = values[at], fill[at]
             ramp = (min(max(value, low[at]), high[at]) - center[at]) * gain[at]
-            features[row, at] = fill[at] if np.isnan(value) else ramp
+            features[row, at] = missing if np.isnan(value) else ramp
     return features
 
 
 def warm_up() -> None:
     """Compile the kernel, or load it from the cache."""
-    _ramps(np.zeros((1, 1)), np.zeros(1, np.int64), np.zeros((5, 1)))
+    _ramps(np.zeros((1, 1)), np.zeros(1, np.uint64), np.zeros((5, 1)))

@@ -71,7 +71,7 @@ class Drift:
         if ranges:
             counts, step = np.zeros(len(names), int), max(1, 2**20 // encoding.width)
             for start in range(0, len(encoded.table), step):
-                values = without_codes(encoded.matrix(slice(start, start + step)))[:, : len(names)]
+                values = without_codes(encoded.numbers(slice(start, start + step)))
                 counts += ((values < ranges.low) | (values > ranges.high)).sum(axis=0)
             self.outside.update({names[at]: int(counts[at]) for at in np.flatnonzero(counts)})
             self.hidden = dict(zip(names, ranges.hidden.tolist(), strict=True))

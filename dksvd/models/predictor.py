@@ -18,6 +18,8 @@ NEVER = -1e4
 """Added to the logit of a class that had too few rows to learn from."""
 
 _BLOCK_VALUES = 2**17  # so many stay in a core's cache
+# A thread scores so many features at once. Fewer rows would not repay reading a large model.
+_SCORED_VALUES, _MIN_SCORED_ROWS = 2**19, 512
 
 
 class FeatureExtractor(Tagged):
@@ -139,8 +141,14 @@ class Ensemble(Record):
 
     def logits(self, features: np.ndarray) -> np.ndarray:
         logits = np.tile(self.bias.astype(float), (len(features), 1))
-        for weight, scores in zip(self.weights, self.scores(features), strict=True):
-            logits += np.float64(weight) * scores
+
+        def work(part: slice) -> None:
+            for weight, scores in zip(self.weights, self.scores(features[part]), strict=True):
+                logits[part] += np.float64(weight) * scores
+
+        widest = max(member.extractor.width for member in self.members)
+        blocks = len(features) // max(_MIN_SCORED_ROWS, _SCORED_VALUES // widest)
+        map_blocks(work, len(features), -(-len(features) // max(1, blocks)) or 1)
         return logits
 
     @model_validator(mode="after")

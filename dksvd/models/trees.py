@@ -1,8 +1,10 @@
 """Boosted decision trees on binned columns."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numba import uint64
 from pydantic import Field, model_validator
 
 from dksvd.base.records import Array, Record, require_shapes
@@ -10,6 +12,8 @@ from dksvd.models.predictor import FeatureExtractor, Predictor
 from dksvd.sparse.compiling import inlined, kernel
 
 MISSING_BIN = 0
+BLOCK_ROWS = 128
+"""So many rows go down a tree together, and their bins stay in the L1 cache."""
 
 
 class BinnedColumn(Record):
@@ -23,14 +27,6 @@ class BinnedColumn(Record):
     @property
     def size(self) -> int:
         return 1 + (self.categories or len(self.edges) + 1)
-
-    def apply(self, rows: np.ndarray) -> np.ndarray:
-        first = rows[:, self.source]
-        if self.categories:
-            places = rows[:, self.source : self.source + self.categories].argmax(axis=1)
-        else:
-            places = np.searchsorted(self.edges, first)
-        return np.where(np.isnan(first), self.missing_bin, 1 + places)
 
 
 class Bins(FeatureExtractor):
@@ -52,7 +48,13 @@ class Bins(FeatureExtractor):
         return np.array([column.size for column in self.columns])
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
-        return np.column_stack([column.apply(rows) for column in self.columns]).astype(np.uint16)
+        return _find_bins(np.require(rows, float, ["C", "W"]), *self._flattened)
+
+    @cached_property
+    def _flattened(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns' fields, and all their edges. Each column's edges end with infinity."""
+        fields = [(c.source, c.categories, c.missing_bin, len(c.edges) + 1) for c in self.columns]
+        return np.array(fields), np.concatenate([(*own.edges, np.inf) for own in self.columns])
 
     @model_validator(mode="after")
     def _columns_fit(self) -> Self:
@@ -112,25 +114,70 @@ def mask_bytes(bins: Bins) -> int:
     return -(-int(bins.sizes.max()) // 8)
 
 
+@kernel
+def _find_bins(rows: np.ndarray, fields: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    bins, places = np.empty((len(rows), len(fields)), np.uint16), np.empty(BLOCK_ROWS, np.uint32)
+    for first in range(0, len(rows), BLOCK_ROWS):
+        block, start = rows[first : first + BLOCK_ROWS], 0
+        for column, (source, categories, missing_bin, count) in enumerate(fields):
+            places[:] = 0
+            if categories:
+                _find_categories(block, uint64(source), categories, places)
+            else:
+                _search_edges(block, uint64(source), edges[start : start + count], places)
+            for row in range(len(block)):
+                missing = np.isnan(block[row, source])
+                bins[first + row, column] = missing_bin if missing else 1 + places[row]
+            start += count
+    return bins
+
+
+@inlined
+def _find_categories(rows: np.ndarray, source: int, categories: int, places: np.ndarray) -> None:
+    for row in range(len(rows)):
+        place = 0
+        for category in range(categories):
+            place = max(place, category * (rows[row, source + uint64(category)] > 0.5))
+        places[row] = place
+
+
+@inlined
+def _search_edges(rows: np.ndarray, source: int, edges: np.ndarray, places: np.ndarray) -> None:
+    """A binary search in which the rows take turns, so that no step waits for the one before."""
+    count = len(edges)
+    while count > 1:
+        half = count // 2
+        for row in range(len(rows)):
+            places[row] += half * (edges[places[row] + uint64(half - 1)] < rows[row, source])
+        count -= half
+
+
 @inlined
 def descend(
-    bins: np.ndarray, row: int, columns: np.ndarray, right: np.ndarray, tree: int, levels: int
-) -> int:
-    """The node of one tree that a row reaches after so many levels."""
-    node = 0
+    bins: np.ndarray, columns: np.ndarray, right: np.ndarray, levels: int, nodes: np.ndarray
+) -> None:
+    """Fill nodes with the node of one tree that each row reaches after so many levels.
+
+    The rows take turns, so that no step waits for the one before.
+    """
+    nodes[:] = 0
     for _ in range(levels):
-        own = bins[row, columns[tree, node]]
-        node = 2 * node + 1 + ((right[tree, node, own >> 3] >> (own & 7)) & 1)
-    return node
+        for row in range(len(bins)):
+            node = nodes[row]
+            own = bins[row, np.uint32(columns[node])]
+            nodes[row] = 2 * node + 1 + ((right[node, uint64(own >> 3)] >> (own & 7)) & 1)
 
 
 @kernel
 def add_trees(
     bins: np.ndarray, columns: np.ndarray, right: np.ndarray, leaves: np.ndarray, scores: np.ndarray
 ) -> None:
-    nodes, depth = columns.shape[1], int(np.log2(leaves.shape[1]))
-    for row in range(len(bins)):
+    first_leaf, depth = uint64(columns.shape[1]), int(np.log2(leaves.shape[1]))
+    nodes = np.empty(BLOCK_ROWS, np.uint32)
+    for first in range(0, len(bins), BLOCK_ROWS):
+        block, own = bins[first : first + BLOCK_ROWS], scores[first : first + BLOCK_ROWS]
         for tree in range(len(columns)):
-            leaf = descend(bins, row, columns, right, tree, depth) - nodes
+            descend(block, columns[tree], right[tree], depth, nodes)
             for output in range(scores.shape[1]):
-                scores[row, output] += leaves[tree, leaf, output]
+                for row in range(len(block)):
+                    own[row, output] += leaves[tree, nodes[row] - first_leaf, output]

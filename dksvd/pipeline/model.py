@@ -136,7 +136,9 @@ class Model(Stored, FittedClassifier):
 
     def _without_codes(self, rows: np.ndarray) -> np.ndarray:
         for meant, codes in self._missing_numbers:
-            rows = np.where(meant & np.isin(rows, codes.astype(rows.dtype)), np.nan, rows)
+            rows = np.where(
+                meant[: rows.shape[1]] & np.isin(rows, codes.astype(rows.dtype)), np.nan, rows
+            )
         return rows
 
     @cached_property

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 _blas_lock = threading.Lock()
 _blas_limits: list[int] = []  # the thread counts to restore
 _blas_users = 0
+_sharing = ContextVar("sharing", default=False)  # whether this thread shares a job with others
 
 
 @cache
@@ -73,21 +75,24 @@ def serial_blas() -> Iterator[None]:
 
 
 def map_blocks(work: Callable[[slice], Result], rows: int, block: int) -> list[Result]:
-    """work(slice) for each block of rows, in order. work must not call map_blocks.
+    """work(slice) for each block of rows, in order.
 
     The caller takes blocks too, so a short job is done before it would have woken another thread.
+    If work calls map_blocks in turn, that call stays on its own thread, since the others are busy.
     """
     waiting, results = iter(range(0, rows, block)), {}
+    count = 1 if _sharing.get() else min(thread_count(), -(-rows // block))
 
     def run_blocks() -> None:
+        before = _sharing.set(_sharing.get() or count > 1)
         try:
             for start in waiting:
                 results[start] = work(slice(start, min(start + block, rows)))
         finally:
             deque(waiting, 0)  # after a failure, leave nothing for the others
+            _sharing.reset(before)
 
     with serial_blas():
-        count = min(thread_count(), -(-rows // block))
         helpers = [_pool().submit(run_blocks) for _ in range(count - 1)]
         try:
             run_blocks()

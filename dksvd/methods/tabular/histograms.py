@@ -1,8 +1,9 @@
 """The inner loops of boosting: sums of gradients by node and bin, and the best split of each."""
 
 import numpy as np
+from numba import uint64
 
-from dksvd.models.trees import MISSING_BIN, add_trees, descend
+from dksvd.models.trees import BLOCK_ROWS, MISSING_BIN, BinnedColumn, Bins, add_trees, descend
 from dksvd.sparse.compiling import inlined, kernel
 
 # So many times the variance of the noise joins the penalty. The best of many splits is the one that
@@ -26,18 +27,23 @@ def sum_by_bin(
     The tree at place n of columns and right leads to the node of level n, and places[n] says which
     values it sums. cells gives the cell of each bin of each searched column.
     """
-    own_cells = np.empty(len(searched), np.int64)
-    for row in range(len(bins)):
-        for at in range(len(searched)):
-            own_cells[at] = cells[at, bins[row, searched[at]]]
+    own_cells = np.empty((BLOCK_ROWS, len(searched)), np.uint32)
+    nodes = np.empty(BLOCK_ROWS, np.uint32)
+    for first in range(0, len(bins), BLOCK_ROWS):
+        block, own = bins[first : first + BLOCK_ROWS], values[first : first + BLOCK_ROWS]
+        for at, column in enumerate(searched):
+            for row in range(len(block)):
+                own_cells[row, at] = cells[at, block[row, uint64(column)]]
         for level in range(len(places)):
-            node = descend(bins, row, columns, right, level, level)
-            for output in range(0, places.shape[1], 2):  # two at a time is far faster
-                first = values[row, places[level, output]]
-                second = values[row, places[level, output + 1]]
-                for at in range(len(searched)):
-                    sums[node, own_cells[at], output] += first
-                    sums[node, own_cells[at], output + 1] += second
+            descend(block, columns[level], right[level], level, nodes)
+            for pair in range(places.shape[1] // 2):  # two at a time is far faster
+                left, other = uint64(places[level, 2 * pair]), uint64(places[level, 2 * pair + 1])
+                for row in range(len(block)):
+                    node, one, two = nodes[row], own[row, left], own[row, other]
+                    for at in range(len(searched)):
+                        cell = own_cells[row, at]
+                        sums[node, cell, uint64(2 * pair)] += one
+                        sums[node, cell, uint64(2 * pair + 1)] += two
 
 
 @kernel
@@ -46,12 +52,15 @@ def sum_by_leaf(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's leaf in the last tree, and each leaf's sums of the values and then its rows."""
     depth, nodes = len(columns) - 1, columns.shape[1]
-    reached, sums = np.empty(len(bins), np.int64), np.zeros((nodes + 1, values.shape[1] + 1))
+    reached, sums = np.empty(len(bins), np.uint32), np.zeros((nodes + 1, values.shape[1] + 1))
+    for first in range(0, len(bins), BLOCK_ROWS):
+        block = slice(first, first + BLOCK_ROWS)
+        descend(bins[block], columns[depth], right[depth], depth, reached[block])
     for row in range(len(bins)):
-        reached[row] = leaf = descend(bins, row, columns, right, depth, depth) - nodes
+        reached[row] -= nodes
         for at in range(values.shape[1]):
-            sums[leaf, at] += values[row, at]
-        sums[leaf, -1] += 1
+            sums[reached[row], at] += values[row, at]
+        sums[reached[row], values.shape[1]] += 1
     return reached, sums
 
 
@@ -140,9 +149,10 @@ def _gain(
 def warm_up() -> None:
     """Compile the kernels, or load them from the cache."""
     bins, sums, places = np.zeros((1, 1), np.uint16), np.zeros((1, 1, 2)), np.arange(2)
-    columns, right = np.zeros((1, 1), np.int32), np.zeros((1, 1, 1), np.uint8)
+    columns, right = np.zeros((2, 1), np.int32), np.zeros((2, 1, 1), np.uint8)
     values, one = np.zeros((1, 2)), places[None]
     sum_by_bin(bins, columns, right, places[:1], one, values, one, sums)
     sum_by_leaf(bins, columns, right, values)
     best_splits(sums, places, np.ones(1, bool), 1.0, 0.0, 1.0)
-    add_trees(bins, columns, right, np.zeros((1, 2, 1), np.float32), np.zeros((1, 1)))
+    add_trees(bins, columns, right, np.zeros((2, 2, 1), np.float32), np.zeros((1, 1)))
+    Bins(input_count=1, columns=[BinnedColumn(source=0)]).apply(np.zeros((1, 1)))
