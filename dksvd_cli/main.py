@@ -1,6 +1,8 @@
 """The entry point. It imports only the command that is run, so that --help is quick."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -13,6 +15,8 @@ from typing import NoReturn
 from dksvd.base.errors import DksvdError
 from dksvd.base.version import RELEASE
 from dksvd_cli.output import say
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 COMMANDS = {
     "demo": "train on bundled digits across real daemons on this machine",
@@ -59,6 +63,10 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    # Loading the libraries makes many objects that live to the end. Searching them for cycles again
+    # and again, and once more on the way out, would take a quarter of a short command's time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # gRPC logs each failed handshake by itself; we name the cause in our own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the letters of a name.

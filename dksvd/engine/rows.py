@@ -4,7 +4,7 @@ A row's part and batches follow from a hash of its content, not from its place i
 are the same however the rows are divided among sites, unless many rows are copies of each other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from dksvd.data.table import Table
 from dksvd.engine.draws import uniform
 from dksvd.engine.groups import Groups, number_copies
 from dksvd.engine.job import Job
-from dksvd.models.predictor import FeatureExtractor
+from dksvd.models.predictor import FeatureExtractor, Predictor
 from dksvd.sparse.threads import map_blocks
 
 _BLOCK_VALUES = 2**18  # converted at once by one thread
@@ -153,16 +153,31 @@ class Rows:
             return whole.extracted(extractor)[chosen]
         if (kept := self._kept.get(type(extractor))) and kept[0] is extractor:
             return kept[1]
-        # This also fills the source's cache, which the threads would each fill for themselves.
-        first = extractor.apply(self.take(slice(0)).features())
-        rows = np.empty((len(self), extractor.width), first.dtype)
-
-        def work(part: slice) -> None:
-            rows[part] = extractor.apply(self.take(part).features())
-
-        map_blocks(work, len(self), self._source.block)
+        rows = self._filled(
+            lambda part: extractor.apply(self.take(part).features()), extractor.width
+        )
         if self._keeps(extractor):
             self._kept[type(extractor)] = extractor, rows
+        return rows
+
+    def scores(self, predictor: Predictor) -> np.ndarray:
+        """(rows, classes). Each block is extracted and scored while it is in the cache."""
+        extractor = predictor.extractor
+        return self._filled(
+            lambda part: predictor.scores(extractor.apply(self.take(part).features())),
+            extractor.width,
+        )
+
+    def _filled(self, make: Callable[[slice], np.ndarray], width: int) -> np.ndarray:
+        """make(part) for each block of the rows, on all threads. It works on so many features."""
+        # This also fills the source's cache, which the threads would each fill for themselves.
+        first = make(slice(0))
+        rows = np.empty((len(self), first.shape[1]), first.dtype)
+
+        def work(part: slice) -> None:
+            rows[part] = make(part)
+
+        map_blocks(work, len(self), min(self._source.block, max(64, 2 * _BLOCK_VALUES // width)))
         return rows
 
     def _keeps(self, extractor: FeatureExtractor) -> bool:

@@ -20,8 +20,10 @@ from dksvd.methods.tabular.histograms import best_splits, sum_by_bin, sum_by_lea
 from dksvd.methods.tabular.outputs import MAX_CURVATURE, Outputs
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.trees import BoostedTrees, add_trees
+from dksvd.sparse.threads import map_blocks
 
 MAX_BATCH_ROWS = 2**18  # in one step, in the whole federation
+_THREAD_ROWS = 2**15  # each such part of a batch has histograms of its own, so parts are few
 _MIN_NOISE = 0.5  # rows, in each bin
 # Each sum searches half the columns, within this range. That shortens the sums, and keeps the
 # trees that grow together from all making the same splits.
@@ -77,15 +79,15 @@ def scores_of(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
         return kept["scores"].copy()
     scores = _first_scores(site, state, part, rows)
     # Tree by tree, as a step adds them, so that a restarted site gets the same bits.
-    add_trees(rows.extracted(trees.extractor), trees.columns, trees.right, trees.leaves, scores)
+    bins, forest = rows.extracted(trees.extractor), (trees.columns, trees.right, trees.leaves)
+    map_blocks(lambda part: add_trees(bins[part], *forest, scores[part]), len(rows), _THREAD_ROWS)
     return scores[:, Outputs(state[Census]).classes]
 
 
 def _first_scores(site: Site, state: State, part: str, rows: Rows) -> np.ndarray:
     linear, kept = state[LinearClassifier], site.keep(f"{part} linear scores", rows, dict)
     if kept.get("linear") is not linear:
-        parts = [linear.scores(block.extracted(linear.extractor)) for block in rows.blocks()]
-        kept.update(linear=linear, scores=np.vstack([np.zeros((0, linear.classes)), *parts]))
+        kept.update(linear=linear, scores=rows.scores(linear))
     return state[BoostedTrees].intercept + state[Growing].linear_weight * kept["scores"]
 
 
@@ -181,11 +183,15 @@ class _Grower:
         turn = np.arange(min(outputs, _SEARCHED_OUTPUTS))
         trees = number - np.arange(self.depth)[:, None]
         chosen = (trees * (_SEARCHED_OUTPUTS - 1) + turn) % outputs
-        sums = np.zeros((2**self.depth - 1, search.starts[-1], 2 * len(turn)))
+        shape = 2**self.depth - 1, search.starts[-1], 2 * len(turn)
         places = np.hstack([chosen, outputs + chosen])
-        splits = self.columns, self.right
-        sum_by_bin(self.bins, *splits, search.columns, search.cells, values, places, sums)
-        return sums
+        splits = self.columns, self.right, search.columns, search.cells
+
+        def work(part: slice) -> np.ndarray:
+            sum_by_bin(self.bins[part], *splits, values[part], places, sums := np.zeros(shape))
+            return sums
+
+        return sum(map_blocks(work, len(values), _THREAD_ROWS), np.zeros(shape))
 
     def _split(self, search: _Search, total: Sum) -> None:
         total.values[:, :, total.values.shape[2] // 2 :] *= MAX_CURVATURE

@@ -6,7 +6,9 @@ that noise is large, or the Hessian too big to sum, this is gradient descent.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from dksvd.engine.state import Census, State
 from dksvd.methods.tabular.design import Design, Role
 from dksvd.methods.tabular.outputs import MAX_CURVATURE, Outputs
 from dksvd.models.linear import LinearClassifier
+from dksvd.sparse.threads import map_blocks
 
 MAX_HESSIAN_WIDTH = 1024
 MAX_BATCH_VALUES = 2**26  # features of the rows in one step, in the whole federation
@@ -90,7 +93,9 @@ class Batch:
         self.min_noise = repetition_factor(passes) * self.design.length / math.sqrt(width)
 
     def derivatives(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scores = self.features @ weights.astype(np.float32) + self.outputs.prior.astype(np.float32)
+        single = weights.astype(np.float32)
+        parts = map_blocks(lambda at: self.features[at] @ single, len(self.labels), _BLOCK_ROWS)
+        scores = np.vstack([single[:0], *parts]) + self.outputs.prior.astype(np.float32)
         first, second = self.outputs.derivatives(scores, self.labels)
         if self.screens:
             outliers = self.outputs.outliers(scores, self.labels)
@@ -101,9 +106,7 @@ class Batch:
         """(outputs, features)."""
         errors = self.derivatives(weights)[0]
         errors *= clip_factors(np.linalg.norm(errors, axis=1) * self.lengths, self.limit)[:, None]
-        own = sum(
-            (errors[at].T @ self.features[at] for at in self._blocks()), np.zeros(weights.T.shape)
-        )
+        own = self._summed(lambda at: errors[at].T @ self.features[at], weights.T.shape)
         layouts = (Layout(self.design.extractor, series="logistic"),)
         return (
             yield Contribution(Kind.GRADIENTS, own, self.limit, self.min_noise, layouts=layouts)
@@ -117,11 +120,15 @@ class Batch:
         limit = largest * max(self.limit, self.design.length) ** 2
         second *= clip_factors(np.linalg.norm(second, axis=1) * self.lengths**2, limit)[:, None]
         upper = np.triu_indices(width)
-        own = np.zeros((second.shape[1], len(upper[0])))
-        for line, roots in zip(own, np.sqrt(second).T, strict=True):
-            for at in self._blocks():
-                weighted = self.features[at] * roots[at, None]
-                line += (weighted.T @ weighted)[upper]
+
+        def square(roots: np.ndarray, at: slice) -> np.ndarray:
+            weighted = self.features[at] * roots[at, None]
+            return weighted.T @ weighted
+
+        squares = (
+            self._summed(partial(square, roots), (width, width)) for roots in np.sqrt(second).T
+        )
+        own = np.array([one[upper] for one in squares])
 
         def whole(triangles: np.ndarray) -> np.ndarray:
             squares = np.empty((len(triangles), width, width), triangles.dtype)
@@ -141,9 +148,9 @@ class Batch:
         values, vectors = np.linalg.eigh(whole(total.values.astype(float)))
         return Curvature(values, vectors, 2 * total.noise * math.sqrt(width))
 
-    def _blocks(self) -> list[slice]:
+    def _summed(self, term: Callable[[slice], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         """Single precision is summed a block at a time, so that its rounding stays small."""
-        return [slice(at, at + _BLOCK_ROWS) for at in range(0, len(self.labels), _BLOCK_ROWS)]
+        return sum(map_blocks(term, len(self.labels), _BLOCK_ROWS), np.zeros(shape))
 
 
 def newton_step(schedule: Schedule, part: Part, site: Site, state: State) -> Summing[State]:
