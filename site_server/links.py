@@ -3,7 +3,7 @@
 import hmac
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
@@ -29,6 +29,30 @@ class LinkFailure(Refusal):
     """The attempt is over, but the run can go on in another."""
 
 
+class _Inbox:
+    """A bounded queue of one peer's frames. It is several times cheaper than a queue.Queue."""
+
+    def __init__(self) -> None:
+        self._frames: SimpleQueue[pb.Frame] = SimpleQueue()
+        self._room: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_MAX_QUEUED):
+            self._room.put(None)
+
+    def put(self, frame: pb.Frame) -> None:
+        self._room.get()
+        self._frames.put(frame)
+
+    def get(self) -> pb.Frame:
+        self._room.put(None)
+        return self._frames.get()
+
+    def close(self) -> None:
+        """Wake the site, and the readers of the two streams that both ends may have dialled."""
+        self._frames.put(pb.Frame())
+        self._room.put(None)
+        self._room.put(None)
+
+
 class Links:
     def __init__(
         self,
@@ -46,11 +70,11 @@ class Links:
         self._masks, self._dial = masks, dial
         self._changed = threading.Condition()
         self._failure: str | None = None
-        self._inbox: dict[str, deque[pb.Frame]] = {peer: deque() for peer in peers}
+        self._inbox = {peer: _Inbox() for peer in peers}
         self._outbox: dict[str, Outbox] = {}  # of the first stream that came up with each peer
         self._sequence: Counter[str] = Counter()
         self._deadline = 0.0  # for the next link to come up
-        self._closers: list[Callable[[], object]] = []
+        self._closers: list[Callable[[], object]] = [own.close for own in self._inbox.values()]
 
     def connect(self) -> list[str]:
         """Returns the peers that neither end could reach, once no further link comes up."""
@@ -121,12 +145,9 @@ class Links:
                 if frame.ByteSize() > CHUNK_BYTES + 256:
                     self.rejected[peer] = f"{peer} sent an oversized frame"
                     break
-                with self._changed:
-                    self._changed.wait_for(lambda: self._failure or len(inbox) < _MAX_QUEUED)
-                    if self._failure:
-                        break
-                    inbox.append(frame)
-                    self._changed.notify_all()
+                inbox.put(frame)
+                if self._failure:
+                    break
         except grpc.RpcError:
             pass
         self.close(self.rejected.get(peer, f"the link to {peer} broke"))
@@ -165,11 +186,8 @@ class Links:
         """The size comes from our own vector, so a peer cannot make us allocate."""
         inbox, size, chunks = self._inbox[peer], exchange.vector.nbytes, []
         for start in range(0, size, CHUNK_BYTES):
-            with self._changed:
-                self._changed.wait_for(lambda: self._failure or inbox)
-                self._require_open()
-                frame = inbox.popleft()
-                self._changed.notify_all()
+            frame = inbox.get()
+            self._require_open()
             chunks.append(frame.chunk)
             expected = step, exchange.kind, size, min(CHUNK_BYTES, size - start)
             if (frame.step, frame.kind, frame.size, len(chunks[-1])) != expected:

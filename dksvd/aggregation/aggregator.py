@@ -46,7 +46,7 @@ class Aggregator:
     rounds: int = 0
 
     def __post_init__(self) -> None:
-        self._places, self._tree_rounds = self.plan.places(self.site), 2 * self.plan.depth()
+        self._places, self.tree_rounds = self.plan.places(self.site), 2 * self.plan.depth()
         self._peaks: dict[tuple[Kind, float], float] = {}  # of long totals, by kind and grid
 
     def add(self, contribution: Contribution, place: str, budget: float) -> Exchanges[Sum]:
@@ -140,7 +140,7 @@ class Aggregator:
     def _add_masked(self, kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
         if self.masks:
             self.masks.cover_words(words)
-        self.rounds += self._tree_rounds
+        self.rounds += self.tree_rounds
         return (yield from tree_sum(self._places, kind, words))
 
     def _gossip(self, contribution: Contribution, values: np.ndarray) -> Exchanges[np.ndarray]:

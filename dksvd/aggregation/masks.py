@@ -10,6 +10,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from dksvd.aggregation.streams import SecretStream
 
+_MIN_DRAWN_WORDS = 2**14  # With many peers, drawing a short mask would cost mostly its calls.
+
 
 class Masks:
     """One site's masks for one attempt of a run.
@@ -23,6 +25,7 @@ class Masks:
     ) -> None:
         self._proof_keys: dict[str, bytes] = {}
         self._pairs: list[tuple[np.ufunc, SecretStream]] = []
+        self._unused = np.empty(0, np.uint64)  # the next words of all the streams, added up
         for peer in sorted(peers.keys() - {name}):
             stream_key, self._proof_keys[peer] = _pair_keys(key, peers[peer], context)
             self._pairs.append((np.add if name < peer else np.subtract, SecretStream(stream_key)))
@@ -33,9 +36,14 @@ class Masks:
 
     def cover_words(self, words: np.ndarray) -> None:
         """Make integers uniformly random, in place. They wrap around, so masks cancel exactly."""
-        mask = np.empty_like(words)
-        for combine, stream in self._pairs:
-            combine(words, stream.fill(mask), out=words)
+        if (lacking := len(words) - len(self._unused)) > 0:
+            total = np.zeros(max(lacking, _MIN_DRAWN_WORDS), np.uint64)
+            mask = np.empty_like(total)
+            for combine, stream in self._pairs:
+                combine(total, stream.fill(mask), out=total)
+            self._unused = np.concatenate([self._unused, total])
+        words += self._unused[: len(words)]
+        self._unused = self._unused[len(words) :]
 
     def cover_reals(self, values: np.ndarray, size: float) -> None:
         """Add masks of up to ±size for each peer to float64 values, in place."""

@@ -55,11 +55,14 @@ class State(Record):
         return result
 
     def get(self, kind: type[Result]) -> Result | None:
-        return next(iter(self.all(kind)), None)
+        for result in self.results:
+            if kind in type(result).__mro__:  # pydantic makes isinstance several times slower
+                return result
+        return None
 
     def all(self, kind: type[Result]) -> list[Result]:
         """The results of this type or a subclass, in the order that they were first found."""
-        return [result for result in self.results if isinstance(result, kind)]
+        return [result for result in self.results if kind in type(result).__mro__]
 
     def having(self, *results: Tagged) -> Self:
         """With these results, each in place of any earlier one of its type."""

@@ -46,8 +46,7 @@ class Trainer:
 
     @property
     def progress(self) -> Progress:
-        plan = self.aggregator.plan
-        rounds = len(plan.gossip) or 2 * plan.depth()
+        rounds = len(self.aggregator.plan.gossip) or self.aggregator.tree_rounds
         return Progress(
             stage="" if self.finished else self.stage.name,
             step=self.state.step,

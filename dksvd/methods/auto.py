@@ -21,8 +21,10 @@ from dksvd.models.scaler import Moments
 from dksvd.steps.calibration import Grid, make_ensemble
 
 # Whoever sets one of these has the dictionaries in mind.
-_DICTIONARY_OPTIONS = DictionaryMethod.model_fields.keys() - Method.model_fields.keys() | {
-    "iterations"
+_DICTIONARY_DEFAULTS = {
+    name: field.default
+    for name, field in DictionaryMethod.model_fields.items()
+    if name == "iterations" or name not in Method.model_fields
 }
 # Dictionaries model how measurements vary together. Categories and gaps leave them little to add.
 _MIN_MEASURED_SHARE = 0.85
@@ -80,8 +82,7 @@ class Auto(Refined):
 
     def _choice(self, state: State) -> Choice:
         """It rests on set-up alone, so it holds for the whole run."""
-        fields = type(self).model_fields
-        if any(getattr(self, name) != fields[name].default for name in _DICTIONARY_OPTIONS):
+        if any(getattr(self, name) != default for name, default in _DICTIONARY_DEFAULTS.items()):
             return Choice.ASKED
         census, quantiles = state[Census], state.get(Quantiles)
         if self.epsilon:
