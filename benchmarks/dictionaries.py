@@ -1,8 +1,9 @@
 """Sparse coding and dictionary learning, beside SPAMS, dictlearn and scikit-learn."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
@@ -26,6 +27,7 @@ _SIZES = [
     (1024, 4096, 32, 6000),
     (256, 500, 10, 300),
 ]
+_PROCESSES = 10
 
 
 def _problem(features: int, atoms: int, rows: int) -> tuple[np.ndarray, ...]:
@@ -49,7 +51,32 @@ def _seconds_as_installed(features: int, atoms: int, sparsity: int, rows: int) -
     return median_seconds(coder, repeats=3)[0]
 
 
-def coding(_: Setup) -> Rows:
+def _probe() -> float:
+    return median_seconds(_omp(_spams_at_its_best(), *_problem(256, 500, 10_000), 10))[0]
+
+
+def _listed(table: Callable[[Setup], Rows], setup: Setup) -> list[Sequence[object]]:
+    return list(table(setup))
+
+
+def _where_spams_is_fastest(table: Callable[[Setup], Rows], setup: Setup) -> Rows:
+    """In about half of all processes SPAMS runs at half its speed, for as long as they live."""
+    with ExitStack() as stack:
+        spawn = partial(ProcessPoolExecutor, 1, get_context("spawn"))
+        processes = [stack.enter_context(spawn()) for _ in range(_PROCESSES)]
+        fastest = min(processes, key=lambda process: process.submit(_probe).result())
+        yield from fastest.submit(_listed, table, setup).result()
+
+
+def coding(setup: Setup) -> Rows:
+    return _where_spams_is_fastest(_coding, setup)
+
+
+def learning(setup: Setup) -> Rows:
+    return _where_spams_is_fastest(_learning, setup)
+
+
+def _coding(_: Setup) -> Rows:
     import dictlearn
     from sklearn.decomposition import sparse_encode
 
@@ -101,7 +128,7 @@ def _residual(rows: np.ndarray, atoms: np.ndarray, sparsity: int) -> float:
     return float(((rows - codes @ atoms) ** 2).sum(axis=1).mean())
 
 
-def learning(setup: Setup) -> Rows:
+def _learning(setup: Setup) -> Rows:
     spams = _spams_at_its_best()
     yield (
         "data, atoms, sparsity",

@@ -12,7 +12,7 @@ from dksvd.sparse.omp import batch_omp
 from dksvd.sparse.threads import map_blocks, serial_blas
 
 _BLOCK_ROWS = 512  # whose products with the atoms stay in a core's cache
-_BLOCK_PRODUCTS = 2**23  # fewer multiplications are not worth waking a thread for
+_BLOCK_PRODUCTS = 20_000_000  # fewer multiplications are not worth waking a thread for
 _MIN_BAND = 128  # lines of a Gram matrix that are multiplied at once
 # The gradient is summed in parts, each with an array the size of the atoms, so parts are few and
 # large. The usual batch of about 4,096 rows makes two.
