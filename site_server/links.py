@@ -46,6 +46,9 @@ class _Inbox:
         self._room.put(None)
         return self._frames.get()
 
+    def empty(self) -> bool:
+        return self._frames.empty()
+
     def close(self) -> None:
         """Wake the site, and the readers of the two streams that both ends may have dialled."""
         self._frames.put(pb.Frame())
@@ -66,7 +69,7 @@ class Links:
         self.site, self.peers, self.run, self.attempt = site, peers, run, attempt
         self.sent: Counter[str] = Counter()
         self.rejected: dict[str, str] = {}  # why a peer's stream was cut
-        self.waiting_for: tuple[str, ...] = ()
+        self._awaited: tuple[str, ...] = ()
         self._masks, self._dial = masks, dial
         self._changed = threading.Condition()
         self._failure: str | None = None
@@ -76,18 +79,22 @@ class Links:
         self._deadline = 0.0  # for the next link to come up
         self._closers: list[Callable[[], object]] = [own.close for own in self._inbox.values()]
 
+    @property
+    def waiting_for(self) -> tuple[str, ...]:
+        return tuple(peer for peer in self._awaited if self._inbox[peer].empty())
+
     def connect(self) -> list[str]:
         """Returns the peers that neither end could reach, once no further link comes up."""
         self._deadline = time.monotonic() + CONNECT_SECONDS
         for peer in self.peers:
             threading.Thread(target=self._keep_dialling, args=(peer,), daemon=True).start()
-        self.waiting_for = tuple(sorted(self.peers))
+        self._awaited = tuple(sorted(self.peers))
         with self._changed:
             while not self._failure and len(self._outbox) < len(self.peers):
                 if (left := self._deadline - time.monotonic()) <= 0:
                     break
                 self._changed.wait(left)
-            self.waiting_for = ()
+            self._awaited = ()
             self._require_open()
             return sorted(self.peers - self._outbox.keys())
 
@@ -156,11 +163,11 @@ class Links:
         self._require_open()
         if exchange.send_to:
             self._send(exchange, step)
-        self.waiting_for = exchange.wait_for
+        self._awaited = exchange.wait_for
         vectors = []
         for peer in exchange.wait_for:
             vectors.append(self._receive(peer, exchange, step))
-            self.waiting_for = self.waiting_for[1:]
+            self._awaited = self._awaited[1:]
         return vectors
 
     def _send(self, exchange: Exchange, step: int) -> None:

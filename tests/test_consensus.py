@@ -68,12 +68,30 @@ def vectors(count, size=50, seed=0):
 
 
 @given(st.integers(1, 30), st.sampled_from(SHAPES), st.integers(0, 9))
-def test_exact_gives_every_site_the_same_bits_in_two_messages_an_edge(count, topology, seed):
+def test_exact_gives_every_site_the_same_bits_in_few_messages(count, topology, seed):
     values = vectors(count, seed=seed)
-    sums, sent = add(aggregators_for(count, topology=topology, seed=seed), values)
+    aggregators = aggregators_for(count, topology=topology, seed=seed)
+    sums, sent = add(aggregators, values)
     assert (sums == sums[0]).all()
     np.testing.assert_allclose(sums[0], values.sum(axis=0), atol=1e-9)
-    assert len(sent) == 2 * (count - 1)
+    few_and_complete = count <= 5 and len(aggregators[0].plan.edges) == count * (count - 1) / 2
+    assert len(sent) == (count if few_and_complete else 2) * (count - 1)
+
+
+@pytest.mark.parametrize(
+    ("count", "topology", "size", "hops"),
+    [
+        (2, "complete", 50, 1),
+        (5, "complete", 50, 1),
+        (6, "complete", 50, 2),
+        (4, "star", 50, 2),
+        (4, "complete", 9000, 2),
+    ],
+)
+def test_a_few_linked_sites_add_a_short_vector_in_one_hop(count, topology, size, hops):
+    aggregators = aggregators_for(count, topology=topology, protection="none")
+    add(aggregators, vectors(count, size))
+    assert {aggregator.rounds for aggregator in aggregators} == {hops}
 
 
 @pytest.mark.parametrize("topology", SHAPES)
@@ -213,7 +231,7 @@ def bits_a_value(aggregators, values, **options):
 
 
 def test_a_long_noisy_sum_takes_sixteen_bits_a_value_and_then_what_its_totals_need():
-    aggregators, values = aggregators_for(4), vectors(4, 20_000) / 30
+    aggregators, values = aggregators_for(4, topology="star"), vectors(4, 20_000) / 30
     assert [bits_a_value(aggregators, values) for _ in range(3)] == [16, 8, 8]
     sums, _ = add(aggregators, values, min_noise=1)
     assert (sums[0] - values.sum(axis=0)).std() == pytest.approx((4 / 3) ** 0.5, rel=0.03)
@@ -221,7 +239,7 @@ def test_a_long_noisy_sum_takes_sixteen_bits_a_value_and_then_what_its_totals_ne
 
 
 def test_only_the_total_decides_whether_the_lanes_were_wide_enough():
-    aggregators, values = aggregators_for(4), vectors(4, 20_000)
+    aggregators, values = aggregators_for(4, topology="star"), vectors(4, 20_000)
     values[1:3, 7] = 9e5, -9e5
     assert bits_a_value(aggregators, values, rows=10**6) == 16
     values[:, 7:9] = 3000, -3000  # each fits alone, and their overflows are of opposite signs

@@ -157,7 +157,7 @@ def test_eq_13_a_site_that_does_not_use_an_atom_sends_zeros():
     )
     federation.step()
     vectors = [exchange.vector[:-1] for exchange in sent if exchange.kind is Kind.ATOMS]
-    assert len(vectors) == 4 * AS_WRITTEN["power_steps"]
+    assert len(vectors) == 2 * 4 * AS_WRITTEN["power_steps"]  # to each of the two other sites
     for vector in vectors:
         assert vector.reshape(3, -1).any(axis=1).tolist() == [False, False, True]
 

@@ -215,7 +215,7 @@ def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
     assert four.train(**PLAIN, wait=1, tell=told.append).run.recoveries == 0
     assert told == ["Still working, and alive: s2"]
     rows = {line.split()[0]: line.split()[-1] for line in seen[0].splitlines()}
-    assert (rows["s2"], rows["s1"]) == ("coding", "s0")
+    assert (rows["s2"], rows["s1"]) == ("coding", "s2")
 
 
 def test_a_daemon_serves_job_after_job_without_growing(four):

@@ -1,4 +1,4 @@
-"""From a Contribution to its Sum: noise, rounding, masks, then the tree or gossip.
+"""From a Contribution to its Sum: noise, rounding, masks, then an exact sum or gossip.
 
 Every vector that leaves a site is made here.
 """
@@ -13,7 +13,7 @@ import numpy as np
 from dksvd.aggregation import fixed_point
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, Selected, Selection, Sum
 from dksvd.aggregation.masks import Masks
-from dksvd.aggregation.mixing import Exchanges, gossip_sum, tree_sum
+from dksvd.aggregation.mixing import MAX_DIRECT_BYTES, Exchanges, direct_sum, gossip_sum, tree_sum
 from dksvd.aggregation.plan import MASK_SIZE, MixingPlan
 from dksvd.aggregation.safeguards import Safeguards
 from dksvd.aggregation.streams import content_key, secret_normals
@@ -46,8 +46,14 @@ class Aggregator:
     rounds: int = 0
 
     def __post_init__(self) -> None:
-        self._places, self.tree_rounds = self.plan.places(self.site), 2 * self.plan.depth()
+        self._places, self._tree_rounds = self.plan.places(self.site), 2 * self.plan.depth()
+        self._direct = self.plan.direct_peers(self.site)
         self._peaks: dict[tuple[Kind, float], float] = {}  # of long totals, by kind and grid
+
+    @property
+    def usual_rounds(self) -> int:
+        """The exchanges in sequence that most sums take."""
+        return len(self.plan.gossip) or (1 if self._direct else self._tree_rounds)
 
     def add(self, contribution: Contribution, place: str, budget: float) -> Exchanges[Sum]:
         """place names the sum within the run; budget is its share of the run's privacy budget."""
@@ -140,7 +146,10 @@ class Aggregator:
     def _add_masked(self, kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
         if self.masks:
             self.masks.cover_words(words)
-        self.rounds += self.tree_rounds
+        if self._direct and words.nbytes < MAX_DIRECT_BYTES:
+            self.rounds += 1
+            return (yield from direct_sum(self._direct, kind, words))
+        self.rounds += self._tree_rounds
         return (yield from tree_sum(self._places, kind, words))
 
     def _gossip(self, contribution: Contribution, values: np.ndarray) -> Exchanges[np.ndarray]:

@@ -1,4 +1,4 @@
-"""One site's part in the two ways of adding vectors."""
+"""One site's part in the ways of adding vectors."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from dksvd.aggregation.contribution import Kind
 from dksvd.aggregation.plan import MixingPlan, Place
 
 _MIN_PART_BYTES = 32_768  # a smaller part would save less time on a link than its messages cost
+MAX_DIRECT_BYTES = 2 * _MIN_PART_BYTES
+"""A longer vector is better cut into parts."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ def tree_sum(places: Sequence[Place], kind: Kind, words: np.ndarray) -> Exchange
         if place.children:
             yield Exchange(kind, parts[at], place.children, (), (at, count))
     return np.concatenate(parts)
+
+
+def direct_sum(peers: tuple[str, ...], kind: Kind, words: np.ndarray) -> Exchanges[np.ndarray]:
+    """Each site sends to all the others, which takes one hop where a tree takes two."""
+    return sum((yield Exchange(kind, words, peers, peers)), words)
 
 
 def gossip_sum(plan: MixingPlan, site: str, kind: Kind, now: np.ndarray) -> Exchanges[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Self
 
 from pydantic import model_validator
@@ -10,6 +11,8 @@ from dksvd.base.records import Record
 
 MASK_SIZE = 2.0**16
 """A gossip mask, as a multiple of the sensitivity. Float64 keeps 37 more bits for the sum."""
+# With more, sending each vector to all the others would take three times the messages of a tree.
+_MAX_DIRECT_SITES = 5
 
 
 class Round(Record):
@@ -54,10 +57,18 @@ class MixingPlan(Record):
     def gossips_with(self, site: str) -> tuple[str, ...]:
         return tuple(peer for peer in self.weights.get(site, {}) if peer != site)
 
+    def direct_peers(self, site: str) -> tuple[str, ...]:
+        """All the other sites, if they are few and all linked to each other; or else none."""
+        if len(self.sites) > _MAX_DIRECT_SITES:
+            return ()
+        linked = {frozenset(edge) for edge in self.edges}
+        complete = all(frozenset(pair) in linked for pair in combinations(self.sites, 2))
+        return tuple(peer for peer in self.sites if complete and peer != site)
+
     def neighbours(self, site: str) -> set[str]:
         """The sites that this one exchanges frames with."""
         in_trees = (peer for place in self.places(site) for peer in place.parent + place.children)
-        return {*in_trees, *self.gossips_with(site)}
+        return {*in_trees, *self.direct_peers(site), *self.gossips_with(site)}
 
     def depth(self) -> int:
         """That of the first tree. The others are chosen to be no deeper."""

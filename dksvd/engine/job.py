@@ -120,7 +120,7 @@ class Job(Record):
     allow_dropouts: bool = option(False, "go on without a site that stays away")
 
     protection: Literal["default", "none"] = option(
-        "default", "default: masks, clipping, noise and support"
+        "default", "none turns off the masks, clipping, noise and minimum support"
     )
     epsilon: float | None = option(
         None, "differential privacy per row or group, for the run", gt=0, le=100

@@ -1,6 +1,6 @@
 """What all sites share between steps. It is plain data, so it is also the checkpoint."""
 
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -55,14 +55,13 @@ class State(Record):
         return result
 
     def get(self, kind: type[Result]) -> Result | None:
-        for result in self.results:
-            if kind in type(result).__mro__:  # pydantic makes isinstance several times slower
-                return result
-        return None
+        return next(iter(self.all(kind)), None)
 
     def all(self, kind: type[Result]) -> list[Result]:
         """The results of this type or a subclass, in the order that they were first found."""
-        return [result for result in self.results if kind in type(result).__mro__]
+        # Planning asks this very often, and pydantic makes isinstance several times slower.
+        found: list[Any] = [result for result in self.results if kind in type(result).__mro__]
+        return found
 
     def having(self, *results: Tagged) -> Self:
         """With these results, each in place of any earlier one of its type."""

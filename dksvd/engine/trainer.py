@@ -46,7 +46,7 @@ class Trainer:
 
     @property
     def progress(self) -> Progress:
-        rounds = len(self.aggregator.plan.gossip) or self.aggregator.tree_rounds
+        rounds = self.aggregator.usual_rounds
         return Progress(
             stage="" if self.finished else self.stage.name,
             step=self.state.step,

@@ -57,7 +57,7 @@ class LocalFederation:
                 table, test = thinned(table, one_in, seed), test and thinned(test, one_in, seed)
             tell = partial(tell_owner, name)
             sites[name] = Site(job, table, test, len(tables), name, tell, self.plan.sites)
-        # On the tree masks cancel to the bit, so they are worth their time only to an observer.
+        # In an exact sum masks cancel to the bit, so they are worth their time only to an observer.
         masks = fresh_masks(self.plan) if job.protected and (observer or self.plan.gossip) else {}
         self.trainers: dict[str, Trainer] = {}
         for name, site in sites.items():

@@ -13,7 +13,7 @@ from dksvd.pki.roster import Member, Relay, Roster
 from dksvd.wire.diagnosis import Diagnosis, pinned_certificate
 from dksvd.wire.relay import client
 
-PROTOCOL = 2
+PROTOCOL = 3
 CHUNK_BYTES = 2**20
 CONNECT_SECONDS = 5
 PING_SECONDS, PING_TIMEOUT_SECONDS = 4, 8
@@ -75,7 +75,7 @@ def dial(folder: Folder, site: Member, relay: Relay | None = None) -> grpc.Chann
         if not isinstance(direct := probe.exception(), Diagnosis):
             return _channel(folder, site, probe.result())
         cause = f"{direct.cause}, and {relayed.cause}"
-        fix = f"{direct.fix}, or {relayed.fix}"
+        fix = relayed.fix if direct.fix in relayed.fix else f"{direct.fix}, or {relayed.fix}"
         raise Diagnosis(cause, fix, direct.lasting and relayed.lasting) from None
 
 
