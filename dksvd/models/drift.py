@@ -12,12 +12,14 @@ from dksvd.base.records import Array, Record, require_shapes
 from dksvd.data.encoding import UNKNOWN, EncodedTable
 from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments
+from dksvd.sparse.threads import map_blocks
 
 _TAIL, _MARGIN = 0.002, 0.1  # a range leaves out each tail, and then grows by a share of its width
 _STANDARD_DEVIATIONS = 6  # for a signal, which has no quantiles
 _MIN_SHARE, MIN_ROWS = 0.05, 3  # of the new rows, for "many"
 _HIDDEN_BINS = 6  # three at each end of a column
 _MAX_NAMED = 10
+_BLOCK_VALUES = 2**18
 
 
 class DriftWarning(UserWarning):
@@ -69,10 +71,13 @@ class Drift:
         ):
             self.unseen += Counter({name: int((places == UNKNOWN).sum()) if known else 0})
         if ranges:
-            counts, step = np.zeros(len(names), int), max(1, 2**20 // encoding.width)
-            for start in range(0, len(encoded.table), step):
-                values = without_codes(encoded.numbers(slice(start, start + step)))
-                counts += ((values < ranges.low) | (values > ranges.high)).sum(axis=0)
+
+            def outside(part: slice) -> np.ndarray:
+                values = without_codes(encoded.numbers(part))
+                return ((values < ranges.low) | (values > ranges.high)).sum(axis=0)
+
+            parts = map_blocks(outside, len(encoded.table), max(1, _BLOCK_VALUES // encoding.width))
+            counts = sum(parts, np.zeros(len(names), int))
             self.outside.update({names[at]: int(counts[at]) for at in np.flatnonzero(counts)})
             self.hidden = dict(zip(names, ranges.hidden.tolist(), strict=True))
         return self

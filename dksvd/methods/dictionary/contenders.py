@@ -9,15 +9,16 @@ Prediction still asks every class.
 import numpy as np
 
 from dksvd.models.dictionary import DictionaryClassifier
-from dksvd.sparse.compiling import kernel
+from dksvd.sparse.compiling import aligned, kernel
 from dksvd.sparse.dictionary import Codes
+from dksvd.sparse.lanes import LANES, argmax, broadcast, if_greater, load
 from dksvd.sparse.threads import map_blocks
 
 _CONTENDERS = 16  # for each row, with its own class
 _MAX_PLAIN_CLASSES = 32  # up to so many, ranking the classes would save little
 # With less, a class of many atoms would explain all of any row that has few features.
 _RIDGE_PENALTY = 0.04
-_BLOCK_VALUES = 2**18  # products that stay in a core's cache
+_BLOCK_VALUES = 2**20  # products that stay in the cache
 
 
 def code_contenders(
@@ -51,8 +52,8 @@ def _ridge_axes(classifier: DictionaryClassifier) -> np.ndarray:
 @kernel
 def _rank(products: np.ndarray, floors: np.ndarray, classes: np.ndarray) -> None:
     """After each row's own class, list the others that explain most of it."""
-    count, last = len(floors), classes.shape[1] - 1
-    explained, best = np.empty(count, np.float32), np.empty(last + 1, np.float32)
+    count, explained = len(floors), aligned(len(floors) + LANES)
+    explained[count:] = -np.inf
     for row in range(len(products)):
         for group in range(count):
             explained[group] = floors[group]
@@ -60,13 +61,10 @@ def _rank(products: np.ndarray, floors: np.ndarray, classes: np.ndarray) -> None
             along = products[row, start : start + count]
             for group in range(count):
                 explained[group] += along[group] * along[group]
-        explained[classes[row, 0]] = -1
-        for place in range(1, last + 1):  # every place holds a class, even after a NaN
-            best[place], classes[row, place] = -1, classes[row, 0]
-        for group in range(count):
-            if explained[group] > best[last]:
-                place = last
-                while place > 1 and explained[group] > best[place - 1]:
-                    best[place], classes[row, place] = best[place - 1], classes[row, place - 1]
-                    place -= 1
-                best[place], classes[row, place] = explained[group], group
+        for place in range(1, classes.shape[1]):
+            explained[classes[row, place - 1]] = -np.inf
+            top, offsets = broadcast(-np.inf), broadcast(0)
+            for first in range(0, count, LANES):
+                offsets = if_greater(load(explained, first), top, broadcast(first), offsets)
+                top = if_greater(load(explained, first), top, load(explained, first), top)
+            classes[row, place] = argmax(top, offsets)
