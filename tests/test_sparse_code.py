@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from sklearn.linear_model import orthogonal_mp
 
 from dksvd import DksvdError, SparseCoder, sparse_code
 from dksvd.sparse.dictionary import Dictionary, unit_rows
+from dksvd.sparse.threads import map_blocks
 
 
 def problem(rows=40, features=24, atoms=70, seed=0):
@@ -167,6 +169,14 @@ def test_any_thread_can_limit_blas_and_any_other_restore_it():
     other.submit(threadpoolctl.threadpool_limits, 3).result()
     show()"""
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"1", b"2", b"3"]
+
+
+def test_work_that_spreads_work_of_its_own_does_not_wait_for_a_busy_thread():
+    def inner(outer):
+        threads = map_blocks(lambda _: threading.get_ident(), 50, 1)
+        return outer.start, set(threads) == {threading.get_ident()}
+
+    assert map_blocks(inner, 20, 1) == [(start, True) for start in range(20)]
 
 
 def test_callers_on_several_threads_do_not_disturb_each_other():
