@@ -84,6 +84,14 @@ def test_noisy_figures_agree_with_their_confusion_matrix(shares):
             assert line.sensitivity.value == found.recall["1"]
 
 
+def test_a_noisy_log_loss_of_few_easy_rows_is_not_below_their_brier_score():
+    random = np.random.default_rng(0)
+    runs = [
+        noisy_figures(random, *calibrated(random, 80, distance=4), DEFAULT_NOISE) for _ in range(50)
+    ]
+    assert min(found.log_loss - found.brier for found in runs) >= 0
+
+
 @pytest.mark.parametrize("noise", [DEFAULT_NOISE, PRIVATE_NOISE])
 def test_intervals_cover_the_truth_and_default_noise_moves_the_figures_little(noise):
     random = np.random.default_rng(0)

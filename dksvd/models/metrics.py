@@ -138,6 +138,8 @@ def _log_loss(summary: Summary) -> Estimate | None:
     mean, noise = _mean_loss(summary, 0, most)
     # Each error costs at least log 2, so a smaller mean would contradict the confusion matrix.
     mean = max(mean, math.log(2) * (1 - summary.confusion.trace() / rows))
+    # Each row's loss is over twice its squared error, so the Brier score is a floor too.
+    mean = max(mean, 2 * _mean_loss(summary, 2, 1)[0])
     if Z * noise > _MAX_RELATIVE_NOISE * math.log(len(summary.confusion)):
         return None
     variance = max(0, sum(_mean_loss(summary, 1, most**2)) - mean**2)
