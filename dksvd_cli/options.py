@@ -36,7 +36,7 @@ _JOINED = {
 def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, Any]) -> Any:
     group = parser.add_argument_group(title)
     for name, field in fields.items():
-        default = f" (default {field.default})" if field.default else ""
+        default = f" (default: {field.default})" if field.default else ""
         details: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
         if bool in (field.annotation, *get_args(field.annotation)):
             details = {"action": argparse.BooleanOptionalAction}

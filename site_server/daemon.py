@@ -55,8 +55,8 @@ class Daemon:
             self.port = self._server.add_secure_port(listen, credentials) if listen else 0
         except RuntimeError:
             raise DksvdError(
-                f"cannot listen on {listen}: the port is in use, or the address is not this "
-                "machine's; choose another with --listen"
+                f"cannot listen on {listen}: the port is in use or needs privileges, or the "
+                "address is not this machine's; choose another with --listen"
             ) from None
         self._listener = Listener(host.folder, log) if host.folder.roster().relay else None
         if self._listener:

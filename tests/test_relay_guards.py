@@ -142,7 +142,7 @@ def test_one_pair_cannot_take_all_tunnels_nor_idle_strangers_all_handshakes(memb
     ],
 )
 def test_a_proxy_fault_is_named_without_its_password(tmp_path, monkeypatch, url, reply, cause):
-    provision(tmp_path, {}, free_address())
+    provision(tmp_path, {"s0": None}, free_address())
     folder, address, asked = Folder(tmp_path / "coordinator"), free_address(), []
     relay = folder.roster().relay
 

@@ -18,13 +18,14 @@ from dksvd.methods import make_job
 from dksvd.pipeline.studies import make_any_job
 from dksvd.pipeline.validation import validation_job
 from dksvd.simulation.federation import LocalFederation, fit
+from dksvd.steps import vocabulary
 from tests.replays import replay
 from tests.samples import QUICK, blobs, digits, stripes
 
 ROWS_TRIED = 12  # the first of each table: its odd rows, and some usual ones
 COUNTERS = "step", "stage", "iteration", "spent"  # the trainer's, not the step's
 MANY = ",".join(map(str, range(34)))  # enough classes for a row to be coded under some only
-SET_UP = "names", "counting"  # the stages that every row is in
+SET_UP = vocabulary.STAGE.name, "counting"  # the stages that every row is in
 SHORT = {"warmup": 2, "iterations": 3}
 
 

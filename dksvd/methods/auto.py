@@ -39,7 +39,7 @@ class Choice(Enum):
 
     ASKED = "The job sets options of the dictionaries, so `auto` used dictionaries."
     DENSE = "The rows are signals, images or embeddings, so `auto` chose dictionaries."
-    MEASUREMENTS = "The table is nearly all measurements, so `auto` tried dictionaries too."
+    MEASUREMENTS = "The features are nearly all numbers, so `auto` tried dictionaries too."
     MIXED = "The table has categories or gaps, so `auto` tried logistic regression and trees."
     NOISY = "`auto` chose logistic regression, which copes best with --epsilon on these rows."
 

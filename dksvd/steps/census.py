@@ -77,8 +77,9 @@ def count_rows(site: Site, state: State) -> Summing[State]:
         )
     elif total.noise and classes and not job.classes:
         state = state.noting(
-            f"Classes: {len(classes)}. One with under about {MIN_SUPPORT + 5 * total.noise:.0f}"
-            " rows would not be named here, only to its site; --classes keeps it."
+            f"The sites agreed on {len(classes)} classes. If there is another with under about "
+            f"{MIN_SUPPORT + 5 * total.noise:.0f} rows, it is left out and only its own site is "
+            "told; list it with --classes to keep it."
         )
     rare = [name for name, kept in zip(classes, learned, strict=False) if not kept]
     if rare and job.LEARNS:

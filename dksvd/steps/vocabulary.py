@@ -73,7 +73,7 @@ def agree_on_names(site: Site, state: State) -> Summing[State]:
     return state.replace(encoding=encoding).noting(*_notes(encoding))
 
 
-STAGE = Stage("names", agree_on_names, sums=2)
+STAGE = Stage("agreeing on classes and categories", agree_on_names, sums=2)
 
 
 def _notes(encoding: Encoding) -> Iterator[str]:

@@ -14,6 +14,7 @@ from dksvd.files.tables import is_images, stream_table
 from dksvd.models.decisions import decision_rule
 from dksvd.models.drift import Drift
 from dksvd.pipeline.model import load_model
+from dksvd.report.text import counted
 from dksvd_cli import options
 from dksvd_cli.output import show
 
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     explaining = [f"{word}_{rank}" for rank in ranks for word in ("reason", "log_odds")]
     header = [*args.id, "prediction", *explaining, *(f"probability_{name}" for name in classes)]
     write_predictions(args.out, header, blocks())
-    lines = [f"Wrote {rows:,} rows to {args.out}.", *drift.lines()]
+    lines = [f"Wrote {counted(rows, 'row')} to {args.out}.", *drift.lines()]
     show(args.json, {"rows": rows, "out": str(args.out), **drift.counts()}, lines)
 
 
