@@ -34,7 +34,7 @@ TABLES = {
         *(mixed.mixed_tables, mixed.support2, mixed.table_canaries, boosting.federated_xgboost),
         reading.reading,
         *(encoders.intents, encoders.photographs, encoders.encoding),
-        *(operation.start_up, operation.sizes, operation.federations),
+        *(operation.start_up, operation.sizes, operation.table_sizes, operation.federations),
         *(operation.latency, operation.faults),
     )
 }

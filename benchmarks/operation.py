@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from sklearn.datasets import load_digits
 
 from benchmarks import datasets
@@ -31,6 +32,17 @@ from dksvd.simulation.federation import LocalFederation
 _PEAK = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+_TABLE_ROWS = 600, 30_000, 1_000_000
+_TABLE_COMMANDS = {
+    "`fit`": "fit {at}.parquet --label outcome --out {at}.dksvd",
+    "`simulate`, 3 daemons": "simulate {at}.parquet --label outcome --out {at}.dksvd",
+    "`predict`": "predict {at}.dksvd {at}.parquet --out {at}.csv",
+    "`predict --explain`": "predict {at}.dksvd {at}.parquet --explain --out {at}.csv",
+    "`evaluate`": "evaluate {at}.dksvd {at}.parquet",
+    "`describe`": "describe {at}.parquet --label outcome --out {at}.html",
+    "`report`": "report {at}.dksvd --out {at}.html",
+}
 
 
 def _digits() -> tuple[np.ndarray, np.ndarray]:
@@ -83,6 +95,31 @@ def sizes(_: Setup) -> Rows:
             yield "", "", "`predict`", *_command("predict", model, data, "--out", f"{name}/p.csv")
             if rows < 10**6:
                 yield "", "", "`simulate`, 3 daemons", *_command("simulate", data, "--out", model)
+
+
+def _patients(rows: int) -> pd.DataFrame:
+    """Fourteen measurements, some with gaps or long tails, four categories and an outcome."""
+    random = np.random.default_rng(0)
+    x, kinds = random.standard_normal((14, rows)), random.zipf(1.5, (4, rows))
+    kinds %= np.array([2, 5, 12, 60])[:, None]
+    log_odds = x[0] * kinds[0] + np.sin(2 * x[1]) + x[2] * (x[3] > 0) + (kinds[2] == 3) - 1
+    x[::2] = np.exp(x[::2])
+    x[:3][random.random((3, rows)) < 0.2] = np.nan
+    columns = {f"lab{n}": own.round(2) for n, own in enumerate(x)}
+    columns |= {f"kind{n}": np.char.add("v", own.astype(str)) for n, own in enumerate(kinds)}
+    return pd.DataFrame(columns | {"outcome": random.logistic(size=rows) < log_odds})
+
+
+def table_sizes(_: Setup) -> Rows:
+    yield "command", *(f"{rows:,} rows" for rows in _TABLE_ROWS)
+    with tempfile.TemporaryDirectory() as name:
+        for rows in _TABLE_ROWS:
+            _patients(rows).to_parquet(f"{name}/{rows}.parquet")
+        for title, line in _TABLE_COMMANDS.items():
+            words = [
+                [word.format(at=f"{name}/{rows}") for word in line.split()] for rows in _TABLE_ROWS
+            ]
+            yield title, *(", ".join(_command(*own)) for own in words)
 
 
 def federations(_: Setup) -> Rows:
