@@ -35,6 +35,21 @@ def test_nor_are_they_between_two_broad_classes():
     assert mean_auc(x, y % 2, seeds=2, method="refined") < 0.65
 
 
+@pytest.mark.parametrize("method", ["refined", "ksvd"])
+def test_nor_between_two_broad_classes_with_few_rows_for_each_feature(method):
+    x, y = blobs(600, 300, classes=16)
+    assert mean_auc(x, y % 2, method=method) < 0.6
+
+
+def test_the_dictionaries_that_find_outliers_leave_no_trace_in_the_model():
+    x, y = blobs(300, 150, classes=6)
+    job = make_job(method="refined", atoms=20, warmup=3, iterations=6)
+    model = train({"only": (table_from_arrays(x, y % 2), None)}, job)
+    assert [note.split(",")[0] for note in model.notes if "Using" in note] == ["Using 20 atoms"]
+    assert [*map(len, model.curves.values())] == [3, 6]
+    assert len(model.ensemble.members[0].atoms) == 20
+
+
 def test_they_are_not_memorised_with_few_rows_for_each_feature():
     assert mean_auc(*blobs(600, 300), iterations=6) < 0.65
 

@@ -19,7 +19,7 @@ from dksvd.engine.state import Census, State
 from dksvd.methods.dictionary.block_update import STEP_SIZE, Batch, block_update, perturb
 from dksvd.methods.dictionary.layouts import atom_layout
 from dksvd.methods.dictionary.options import PAPER_ATOMS_PER_CLASS, PAPER_SPARSITY, DictionaryMethod
-from dksvd.methods.dictionary.outliers import fits_own_class
+from dksvd.methods.dictionary.outliers import fits_own_class, screened_rows
 from dksvd.methods.dictionary.per_atom import per_atom_update
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.scaler import Moments, Scaler, make_scaler
@@ -142,7 +142,7 @@ class ClassKSVD:
         rates = class_rates(
             state, classifier.sizes, min(self.batch_rows, batch_limit(scaler.width))
         )
-        rows = site.rows(state, "train").sample(rates, state.step)
+        rows = screened_rows(site, state, "train").sample(rates, state.step)
         scaled, labels = rows.extracted(scaler), rows.labels
         sparsity = math.ceil(classifier.sparsity / self.sparsity_divisor)
         codes = dictionary.code_own(scaled, labels, sparsity)

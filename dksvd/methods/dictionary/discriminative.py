@@ -23,7 +23,7 @@ from dksvd.methods.dictionary.class_dictionaries import class_rates, skip_update
 from dksvd.methods.dictionary.contenders import code_contenders
 from dksvd.methods.dictionary.layouts import atom_layout
 from dksvd.methods.dictionary.options import DictionaryMethod
-from dksvd.methods.dictionary.outliers import within_logit_gap
+from dksvd.methods.dictionary.outliers import screened_rows, within_logit_gap
 from dksvd.models.dictionary import RESIDUAL_FLOOR, DictionaryClassifier
 from dksvd.models.predictor import NEVER
 from dksvd.models.scaler import Scaler
@@ -82,7 +82,7 @@ def refine(job: DictionaryMethod, schedule: Schedule, site: Site, state: State) 
     atoms, scaler, dictionary = classifier.atoms, classifier.extractor, classifier.dictionary
     optimiser = state.get(Optimiser) or Optimiser(plain_scaler=scaler)
     rates = class_rates(state, classifier.sizes, schedule.batch_rows)
-    rows = site.rows(state, schedule.part).sample(rates, state.step)
+    rows = screened_rows(site, state, schedule.part).sample(rates, state.step)
     scaled = scaler.apply_metric(rows.extracted(optimiser.plain_scaler))
     classes, codes = code_contenders(classifier, scaled, rows.labels, classifier.sparsity)
     batch = Batch(

@@ -11,6 +11,7 @@ from dksvd.engine.stage import Stage, Summing
 from dksvd.engine.state import State
 from dksvd.methods.dictionary.class_dictionaries import ClassKSVD, Shape, paper_shape, start_stage
 from dksvd.methods.dictionary.options import DictionaryMethod
+from dksvd.methods.dictionary.screening import screening_stages
 from dksvd.methods.dictionary.weighing import dictionary_grid
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.steps.calibration import calibration_stage
@@ -42,6 +43,7 @@ class CloudKSVD(DictionaryMethod):
             # --validation-share 0 asks for the paper's rule alone, whatever the classes' sizes.
             prior_weight = 0.0 if self.validation_share == 0 else _PRIOR_WEIGHT
             return [
+                *screening_stages(self, state),
                 start_stage(self, self._classifying_shape),
                 replace(ksvd, screened=_SCREENED).stage(state),
                 calibration_stage(partial(dictionary_grid, self, prior_weight=prior_weight)),

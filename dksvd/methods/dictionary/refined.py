@@ -18,6 +18,7 @@ from dksvd.methods.dictionary.class_dictionaries import ClassKSVD, Shape
 from dksvd.methods.dictionary.discriminative import Schedule, refining_stage
 from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.methods.dictionary.ridge import ridge_stage
+from dksvd.methods.dictionary.screening import screening_stages
 from dksvd.methods.dictionary.weighing import dictionary_grid
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.scaler import Moments, make_scaler
@@ -93,6 +94,7 @@ class Refined(DictionaryMethod):
         divisor = class_dictionaries.safe_divisor(self, state, _WARMUP_SPARSITY_DIVISOR)
         warm_up = ClassKSVD(self, warmup, 2 * whole.batch_rows / growth, divisor, screened=warmup)
         return [
+            *screening_stages(self, state),
             class_dictionaries.start_stage(self, self._shape),
             warm_up.stage(state, _WARMUP_BUDGET),
             refining_stage(self, "refining", replace(whole, steps=whole.steps - last.steps), 1),

@@ -1,0 +1,66 @@
+"""Small dictionaries that are trained first, only to find the outliers of two broad classes.
+
+With few rows for each feature, full dictionaries fit a wrong label within a step or two, and from
+then on vouch for it. A few atoms cannot, so their verdict is kept for the rest of the run.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from dksvd.engine.stage import Stage, local_stage
+from dksvd.engine.state import Census, State
+from dksvd.methods.dictionary import class_dictionaries
+from dksvd.methods.dictionary.class_dictionaries import ClassKSVD, Shape
+from dksvd.methods.dictionary.discriminative import Optimiser, Schedule, refining_stage
+from dksvd.methods.dictionary.options import DictionaryMethod
+from dksvd.methods.dictionary.outliers import Screen
+from dksvd.models.dictionary import DictionaryClassifier
+from dksvd.models.scaler import Moments, make_scaler
+
+_MAX_ROWS_PER_FEATURE = 4  # with more, the usual rules for outliers are enough
+# Ten atoms begin to memorise too, and four reject many rows whose labels are right.
+_ATOMS_PER_CLASS, _WARMUP = 6, 4
+_STEPS = 20
+_SCHEDULE = Schedule(
+    steps=_STEPS,
+    batch_rows=4096,
+    learning_rate=0.2,
+    momentum=0.8,
+    inverse_temperature=12,
+    all_steps=_STEPS,
+    max_logit_gap=3,
+)
+_NAME = "finding outliers"
+
+
+def screening_stages(job: DictionaryMethod, state: State) -> list[Stage]:
+    """They leave a Screen, if the job needs one."""
+    census, features = state[Census], len(state[Moments].mean)
+    few_rows = census.training.sum() < _MAX_ROWS_PER_FEATURE * features
+    if not (job.profile.drops_outliers and census.learned.sum() == 2 and few_rows):
+        return []
+    job = job.replace(atoms=None)
+    stages = [
+        class_dictionaries.start_stage(job, partial(_shape, job)),
+        ClassKSVD(job, _WARMUP, _SCHEDULE.batch_rows).stage(state),
+        refining_stage(job, _NAME, _SCHEDULE, 1),
+        local_stage(_NAME, _set_aside),
+    ]
+    return [replace(stage, name=_NAME) for stage in stages]
+
+
+def _shape(job: DictionaryMethod, state: State) -> Shape:
+    sizes = class_dictionaries.share_atoms(job, state, _ATOMS_PER_CLASS, state[Census].training)
+    return Shape(make_scaler(state[Moments], job.scaling), sizes, int(sizes.max()))
+
+
+def _set_aside(state: State) -> State:
+    """The main training then starts afresh, without this one's curves and its note on the atoms."""
+    own = DictionaryClassifier, Optimiser
+    results = [result for result in state.results if not isinstance(result, own)]
+    return state.replace(
+        results=(*results, Screen(classifier=state[DictionaryClassifier])),
+        curves={},
+        notes=state.notes[:-1],
+        details=state.details[:-1],
+    )
