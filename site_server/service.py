@@ -1,5 +1,6 @@
 """The gRPC service: who may call what, and the one place where errors become replies."""
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -215,8 +216,8 @@ class SiteService(SiteServicer):
                 self._attempt = None
                 self._withdraw(attempt)
                 self._changed.notify_all()
-            if attempt.model and self.host.compare_alone and not self._stopping:
-                self.comparing.submit(self._compare, attempt)
+                if not self._stopping:
+                    self.comparing.submit(self._wind_up, attempt)
 
     def _await_turn(self, attempt: Attempt, context: grpc.ServicerContext) -> None:
         """Of the Joins that queue behind a long phase, the latest wins and the others leave."""
@@ -240,6 +241,13 @@ class SiteService(SiteServicer):
         """A claim that outlived its attempt would keep the rows' caches."""
         if self._claim and self._claim[0] is attempt:
             self._claim = None
+
+    def _wind_up(self, attempt: Attempt) -> None:
+        """An attempt's copies of the rows are large, and an idle daemon would not collect them."""
+        if attempt.model and self.host.compare_alone:
+            self._compare(attempt)
+        attempt.trainer = None
+        gc.collect()
 
     def _compare(self, attempt: Attempt) -> None:
         """Tell the owner what federating gained. It gives way to the next job, and to a stop."""

@@ -218,11 +218,13 @@ def test_a_slow_site_is_not_taken_for_dead(four, monkeypatch):
     assert (rows["s2"], rows["s1"]) == ("coding", "s2")
 
 
-def test_a_daemon_serves_job_after_job_without_growing(four):
+def test_a_daemon_serves_job_after_job_without_growing(four, request):
     def states():
-        gc.collect()
         return sum(type(thing) is State for thing in gc.get_objects())
 
+    gc.collect()
+    gc.disable()  # an idle daemon makes too few objects to start a collection
+    request.addfinalizer(gc.enable)
     before, threads = states(), threading.active_count()
     for _ in range(7):
         four.train(**PLAIN)
