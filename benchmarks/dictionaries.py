@@ -1,9 +1,9 @@
 """Sparse coding and dictionary learning, beside SPAMS, dictlearn and scikit-learn."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
@@ -27,7 +27,8 @@ _SIZES = [
     (1024, 4096, 32, 6000),
     (256, 500, 10, 300),
 ]
-_PROCESSES = 10
+_PROCESSES, _PROBE = 10, (256, 500, 10, 5000)
+_MIN_SAMPLE = 300  # rows
 
 
 def _problem(features: int, atoms: int, rows: int) -> tuple[np.ndarray, ...]:
@@ -46,34 +47,44 @@ def _omp(spams: ModuleType, x: np.ndarray, atoms: np.ndarray, sparsity: int) -> 
     return partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count())
 
 
-def _seconds_as_installed(features: int, atoms: int, sparsity: int, rows: int) -> float:
-    coder = _omp(import_module("spams"), *_problem(features, atoms, rows), sparsity)
+def _omp_seconds(at_its_best: bool, features: int, atoms: int, sparsity: int, rows: int) -> float:
+    spams = _spams_at_its_best() if at_its_best else import_module("spams")
+    coder = _omp(spams, *_problem(features, atoms, rows), sparsity)
     return median_seconds(coder, repeats=3)[0]
 
 
-def _probe() -> float:
-    return median_seconds(_omp(_spams_at_its_best(), *_problem(256, 500, 10_000), 10))[0]
+@contextmanager
+def _fastest_process(at_its_best: bool) -> Iterator[ProcessPoolExecutor]:
+    """In about half of all processes SPAMS runs at half its speed, for as long as they live."""
+    with ExitStack() as stack:
+        spawn = partial(ProcessPoolExecutor, 1, get_context("spawn"))
+        processes = [stack.enter_context(spawn()) for _ in range(_PROCESSES)]
+        probe = _omp_seconds, at_its_best, *_PROBE
+        yield min(processes, key=lambda process: process.submit(*probe).result())
 
 
 def _listed(table: Callable[[Setup], Rows], setup: Setup) -> list[Sequence[object]]:
     return list(table(setup))
 
 
-def _where_spams_is_fastest(table: Callable[[Setup], Rows], setup: Setup) -> Rows:
-    """In about half of all processes SPAMS runs at half its speed, for as long as they live."""
-    with ExitStack() as stack:
-        spawn = partial(ProcessPoolExecutor, 1, get_context("spawn"))
-        processes = [stack.enter_context(spawn()) for _ in range(_PROCESSES)]
-        fastest = min(processes, key=lambda process: process.submit(_probe).result())
-        yield from fastest.submit(_listed, table, setup).result()
+def _beside_spams(table: Callable[[Setup], Rows], setup: Setup) -> Rows:
+    with _fastest_process(at_its_best=True) as process:
+        yield from process.submit(_listed, table, setup).result()
 
 
 def coding(setup: Setup) -> Rows:
-    return _where_spams_is_fastest(_coding, setup)
+    return _beside_spams(_coding, setup)
 
 
 def learning(setup: Setup) -> Rows:
-    return _where_spams_is_fastest(_learning, setup)
+    return _beside_spams(_learning, setup)
+
+
+def _extrapolated(code: Callable[[np.ndarray], object], x: np.ndarray) -> float:
+    """The seconds for all rows, from a sample. The Gram matrix and other set-up count once."""
+    few = min(len(x), max(_MIN_SAMPLE, len(x) // 30))
+    set_up, sample = median_seconds(partial(code, x[:2]), partial(code, x[:few]), repeats=1)
+    return set_up + (sample - set_up) * len(x) / few
 
 
 def _coding(_: Setup) -> Rows:
@@ -85,21 +96,17 @@ def _coding(_: Setup) -> Rows:
         *("features, atoms, sparsity", "rows", "ours", "one matrix product"),
         *("SPAMS as installed", "SPAMS at its best", "dictlearn", "scikit-learn"),
     )
-    for features, count, sparsity, rows in _SIZES:
-        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            plain = fresh.submit(_seconds_as_installed, features, count, sparsity, rows).result()
+    with _fastest_process(at_its_best=False) as process:
+        installed = [process.submit(_omp_seconds, False, *size).result() for size in _SIZES]
+    for (features, count, sparsity, rows), plain in zip(_SIZES, installed, strict=True):
         x, atoms = _problem(features, count, rows)
         rivals = partial(sparse_code, x, atoms, sparsity), _omp(spams, x, atoms, sparsity)
         ours, best = median_seconds(*rivals, repeats=9)
         products = np.empty((rows, count), np.float32)
         (floor,) = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)
-        few = x[: rows // 30]
-        slow = median_seconds(
-            partial(dictlearn.sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
-            partial(sparse_encode, few, atoms, algorithm="omp", n_nonzero_coefs=sparsity),
-            repeats=1,
-        )
-        peers = [plain, best, *(seconds * rows / len(few) for seconds in slow)]
+        settings = {"dictionary": atoms, "algorithm": "omp", "n_nonzero_coefs": sparsity}
+        others = dictlearn.sparse_encode, sparse_encode
+        peers = [plain, best, *(_extrapolated(partial(one, **settings), x) for one in others)]
         yield (
             *(f"{features}, {count}, {sparsity}", f"{rows:,}"),
             *(_microseconds(seconds / rows) for seconds in (ours, floor)),

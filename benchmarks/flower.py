@@ -73,8 +73,8 @@ def _compare(setup: Setup, *cases: Case) -> Rows:
             yield "", "ours", *_cells(ours), f"{theirs.seconds / ours.seconds:.1f}×"
             if case.relayed:
                 ours = _typical(list(_train(hosts, folder, data, relayed=True)))
-                ratio = f"{theirs.seconds / ours.seconds:.1f}×"
-                yield "", "ours, all through a relay at 1 Gbit/s", *_cells(ours), ratio
+                # No ratio is given, because Flower's server has a slower link than the relay.
+                yield "", "ours, all through a relay at 1 Gbit/s", *_cells(ours), ""
 
 
 def _train(hosts: Network, folder: Path, data: datasets.Split, relayed: bool) -> Iterator[Run]:
@@ -90,7 +90,7 @@ def _train(hosts: Network, folder: Path, data: datasets.Split, relayed: bool) ->
         serve = "serve", root / site, "--data", folder / f"{site}.npz", "--no-compare"
         serving.append(hosts.start(site, *COMMAND, *serve, **options))
     for seed in range(_SEEDS):
-        before = {host: hosts.sent_bytes(host) for host in (_SERVER, *_SITES)}
+        before = {host: hosts.sent_bytes(host) for host in (_SERVER, _RELAY, *_SITES)}
         train = "train", root / _SERVER, "--out", out, "--seed", seed
         training = hosts.start(
             _SERVER, *COMMAND, *train, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
