@@ -46,6 +46,8 @@ class PiecewiseLinear(FeatureExtractor):
     def _shapes_agree(self) -> Self:
         arrays = self.source, self.low, self.high, self.center, self.gain, self.fill
         require_shapes(*((array, (self.source.size,)) for array in arrays))
+        if not self.width:
+            raise ValueError("a basis has no feature")
         if not np.isin(self.source, np.arange(self.inputs)).all():
             raise ValueError("a feature has no input")
         return self

@@ -148,6 +148,8 @@ class Ensemble(Record):
 
         widest = max(member.extractor.width for member in self.members)
         blocks = len(features) // max(_MIN_SCORED_ROWS, _SCORED_VALUES // widest)
+        if blocks > 1:
+            self.scores(features[:1])  # fills the members' caches, or each thread would for itself
         map_blocks(work, len(features), -(-len(features) // max(1, blocks)) or 1)
         return logits
 

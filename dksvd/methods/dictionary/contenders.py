@@ -67,4 +67,5 @@ def _rank(products: np.ndarray, floors: np.ndarray, classes: np.ndarray) -> None
             for first in range(0, count, LANES):
                 offsets = if_greater(load(explained, first), top, broadcast(first), offsets)
                 top = if_greater(load(explained, first), top, load(explained, first), top)
-            classes[row, place] = argmax(top, offsets)
+            best = argmax(top, offsets)  # After a NaN it may be a class that has no atoms.
+            classes[row, place] = best if explained[best] >= 0 else classes[row, 0]
