@@ -1,9 +1,8 @@
 """Sparse coding and dictionary learning, beside SPAMS, dictlearn and scikit-learn."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
@@ -27,7 +26,7 @@ _SIZES = [
     (1024, 4096, 32, 6000),
     (256, 500, 10, 300),
 ]
-_PROCESSES, _PROBE = 10, (256, 500, 10, 5000)
+_PROCESSES = 8
 _MIN_SAMPLE = 300  # rows
 
 
@@ -47,37 +46,22 @@ def _omp(spams: ModuleType, x: np.ndarray, atoms: np.ndarray, sparsity: int) -> 
     return partial(spams.omp, x.T, atoms.T, L=sparsity, numThreads=thread_count())
 
 
-def _omp_seconds(at_its_best: bool, features: int, atoms: int, sparsity: int, rows: int) -> float:
-    spams = _spams_at_its_best() if at_its_best else import_module("spams")
-    coder = _omp(spams, *_problem(features, atoms, rows), sparsity)
-    return median_seconds(coder, repeats=3)[0]
+def _as_installed(features: int, atoms: int, sparsity: int, rows: int) -> list[float]:
+    coder = _omp(import_module("spams"), *_problem(features, atoms, rows), sparsity)
+    return median_seconds(coder, repeats=1)
 
 
-@contextmanager
-def _fastest_process(at_its_best: bool) -> Iterator[ProcessPoolExecutor]:
-    """In about half of all processes SPAMS runs at half its speed, for as long as they live."""
-    with ExitStack() as stack:
-        spawn = partial(ProcessPoolExecutor, 1, get_context("spawn"))
-        processes = [stack.enter_context(spawn()) for _ in range(_PROCESSES)]
-        probe = _omp_seconds, at_its_best, *_PROBE
-        yield min(processes, key=lambda process: process.submit(*probe).result())
+def _at_its_best(features: int, atoms: int, sparsity: int, rows: int) -> list[float]:
+    """SPAMS's time, and then ours."""
+    problem = *_problem(features, atoms, rows), sparsity
+    rivals = _omp(_spams_at_its_best(), *problem), partial(sparse_code, *problem)
+    return median_seconds(*rivals, repeats=3)
 
 
-def _listed(table: Callable[[Setup], Rows], setup: Setup) -> list[Sequence[object]]:
-    return list(table(setup))
-
-
-def _beside_spams(table: Callable[[Setup], Rows], setup: Setup) -> Rows:
-    with _fastest_process(at_its_best=True) as process:
-        yield from process.submit(_listed, table, setup).result()
-
-
-def coding(setup: Setup) -> Rows:
-    return _beside_spams(_coding, setup)
-
-
-def learning(setup: Setup) -> Rows:
-    return _beside_spams(_learning, setup)
+def _luckiest(measure: Callable[..., list[float]], size: tuple[int, ...]) -> list[float]:
+    """In about half of all processes SPAMS runs at half its speed, so its best one counts."""
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
+        return min(fresh.submit(measure, *size).result() for _ in range(_PROCESSES))
 
 
 def _extrapolated(code: Callable[[np.ndarray], object], x: np.ndarray) -> float:
@@ -87,21 +71,18 @@ def _extrapolated(code: Callable[[np.ndarray], object], x: np.ndarray) -> float:
     return set_up + (sample - set_up) * len(x) / few
 
 
-def _coding(_: Setup) -> Rows:
+def coding(_: Setup) -> Rows:
     import dictlearn
     from sklearn.decomposition import sparse_encode
 
-    spams = _spams_at_its_best()
     yield (
         *("features, atoms, sparsity", "rows", "ours", "one matrix product"),
         *("SPAMS as installed", "SPAMS at its best", "dictlearn", "scikit-learn"),
     )
-    with _fastest_process(at_its_best=False) as process:
-        installed = [process.submit(_omp_seconds, False, *size).result() for size in _SIZES]
-    for (features, count, sparsity, rows), plain in zip(_SIZES, installed, strict=True):
+    for size in _SIZES:
+        features, count, sparsity, rows = size
+        (plain,), (best, ours) = _luckiest(_as_installed, size), _luckiest(_at_its_best, size)
         x, atoms = _problem(features, count, rows)
-        rivals = partial(sparse_code, x, atoms, sparsity), _omp(spams, x, atoms, sparsity)
-        ours, best = median_seconds(*rivals, repeats=9)
         products = np.empty((rows, count), np.float32)
         (floor,) = median_seconds(partial(np.matmul, x, atoms.T, out=products), repeats=3)
         settings = {"dictionary": atoms, "algorithm": "omp", "n_nonzero_coefs": sparsity}
@@ -135,7 +116,7 @@ def _residual(rows: np.ndarray, atoms: np.ndarray, sparsity: int) -> float:
     return float(((rows - codes @ atoms) ** 2).sum(axis=1).mean())
 
 
-def _learning(setup: Setup) -> Rows:
+def learning(setup: Setup) -> Rows:
     spams = _spams_at_its_best()
     yield (
         "data, atoms, sparsity",
