@@ -1,7 +1,7 @@
 """Small dictionaries that are trained first, only to find the outliers of two broad classes.
 
 With few rows for each feature, full dictionaries fit a wrong label within a step or two, and from
-then on vouch for it. A few atoms cannot, so their verdict is kept for the rest of the run.
+then on vouch for it. A few atoms seldom do, so their verdict is kept for the rest of the run.
 """
 
 from dataclasses import replace
