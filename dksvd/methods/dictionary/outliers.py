@@ -26,7 +26,7 @@ _MAX_SCREEN_RATIO = 1.02
 
 
 class Screen(Tagged):
-    """Dictionaries that are too small to memorise a row. They are no part of the model."""
+    """Small dictionaries, which seldom memorise a row. They are no part of the model."""
 
     classifier: DictionaryClassifier
 

@@ -7,7 +7,8 @@ then on vouch for it. A few atoms seldom do, so their verdict is kept for the re
 from dataclasses import replace
 from functools import partial
 
-from dksvd.engine.stage import Stage, local_stage
+from dksvd.engine.site import Site
+from dksvd.engine.stage import Stage, Summing, local_stage
 from dksvd.engine.state import Census, State
 from dksvd.methods.dictionary import class_dictionaries
 from dksvd.methods.dictionary.class_dictionaries import ClassKSVD, Shape
@@ -39,9 +40,8 @@ def screening_stages(job: DictionaryMethod, state: State) -> list[Stage]:
     few_rows = census.training.sum() < _MAX_ROWS_PER_FEATURE * features
     if not (job.profile.drops_outliers and census.learned.sum() == 2 and few_rows):
         return []
-    job = job.replace(atoms=None)
     stages = [
-        class_dictionaries.start_stage(job, partial(_shape, job)),
+        Stage(_NAME, partial(_start, job)),
         ClassKSVD(job, _WARMUP, _SCHEDULE.batch_rows).stage(state),
         refining_stage(job, _NAME, _SCHEDULE, 1),
         local_stage(_NAME, _set_aside),
@@ -49,18 +49,21 @@ def screening_stages(job: DictionaryMethod, state: State) -> list[Stage]:
     return [replace(stage, name=_NAME) for stage in stages]
 
 
+def _start(job: DictionaryMethod, site: Site, state: State) -> Summing[State]:
+    """The usual first atoms, without their note, which would be taken for the model's."""
+    started = yield from class_dictionaries.first_atoms(job, partial(_shape, job), site, state)
+    return state.having(started[DictionaryClassifier])
+
+
 def _shape(job: DictionaryMethod, state: State) -> Shape:
-    sizes = class_dictionaries.share_atoms(job, state, _ATOMS_PER_CLASS, state[Census].training)
+    unsized, rows = job.replace(atoms=None), state[Census].training  # --atoms is for the model
+    sizes = class_dictionaries.share_atoms(unsized, state, _ATOMS_PER_CLASS, rows)
     return Shape(make_scaler(state[Moments], job.scaling), sizes, int(sizes.max()))
 
 
 def _set_aside(state: State) -> State:
-    """The main training then starts afresh, without this one's curves and its note on the atoms."""
+    """The main training then starts afresh, without this one's atoms and curves."""
     own = DictionaryClassifier, Optimiser
-    results = [result for result in state.results if not isinstance(result, own)]
-    return state.replace(
-        results=(*results, Screen(classifier=state[DictionaryClassifier])),
-        curves={},
-        notes=state.notes[:-1],
-        details=state.details[:-1],
-    )
+    others = [result for result in state.results if not isinstance(result, own)]
+    screen = Screen(classifier=state[DictionaryClassifier])
+    return state.replace(results=(*others, screen), curves={})
