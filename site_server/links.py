@@ -50,9 +50,8 @@ class _Inbox:
         return self._frames.empty()
 
     def close(self) -> None:
-        """Wake the site, and the readers of the two streams that both ends may have dialled."""
+        """Wake the site, and one reader that waits for room."""
         self._frames.put(pb.Frame())
-        self._room.put(None)
         self._room.put(None)
 
 
@@ -158,6 +157,7 @@ class Links:
         except grpc.RpcError:
             pass
         self.close(self.rejected.get(peer, f"the link to {peer} broke"))
+        inbox.close()  # Another stream from this peer may have a reader that is still waiting.
 
     def exchange(self, exchange: Exchange, step: int) -> list[np.ndarray]:
         self._require_open()
