@@ -200,6 +200,13 @@ def test_the_bounds_hold_to_the_end_of_refining(features, iterations, monkeypatc
         assert reached[kind] > 1e-3, kind.name
 
 
+@pytest.mark.parametrize("method", ["refined", "ksvd"])
+def test_the_bounds_hold_where_small_dictionaries_find_the_outliers(method, monkeypatch):
+    table = with_odd_rows(*blobs(150, 200, classes=2))
+    reached = bounded_moves(table, make_job(method=method, **SHORT), monkeypatch)
+    assert reached["finding outliers", 4] > 0 and reached[Kind.ATOMS] > 0
+
+
 def two_classes():
     table = mixed_table(450)
     return table.take(np.flatnonzero((table.texts["y"].codes < 2) | (np.arange(450) < ROWS_TRIED)))
