@@ -209,10 +209,8 @@ class EncodedTable:
         numbers = self.numbers(rows)
         if not self.places:
             return numbers
-        matrix, start = (
-            np.zeros((len(numbers), self.encoding.width), numbers.dtype),
-            numbers.shape[1],
-        )
+        matrix = np.zeros((len(numbers), self.encoding.width), numbers.dtype)
+        start = numbers.shape[1]
         matrix[:, :start] = numbers
         for places, categories in zip(self.places, self.encoding.categories, strict=True):
             own = places[rows]

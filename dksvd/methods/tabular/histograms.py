@@ -37,9 +37,9 @@ def sum_by_bin(
         for level in range(len(places)):
             descend(block, columns[level], right[level], level, nodes)
             for pair in range(places.shape[1] // 2):  # two at a time is far faster
-                left, other = uint64(places[level, 2 * pair]), uint64(places[level, 2 * pair + 1])
+                even, odd = uint64(places[level, 2 * pair]), uint64(places[level, 2 * pair + 1])
                 for row in range(len(block)):
-                    node, one, two = nodes[row], own[row, left], own[row, other]
+                    node, one, two = nodes[row], own[row, even], own[row, odd]
                     for at in range(len(searched)):
                         cell = own_cells[row, at]
                         sums[node, cell, uint64(2 * pair)] += one
