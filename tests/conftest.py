@@ -48,15 +48,17 @@ def seeded_test():
         yield
 
 
-@pytest.fixture
-def seeded_children(tmp_path_factory, monkeypatch):
-    """Seeds every Python process that the test starts, and the daemons that those start."""
+@pytest.fixture(autouse=True, scope="session")
+def seeded_children(tmp_path_factory):
+    """Seeds every Python process that a test starts, and the daemons that those start."""
     folder = tmp_path_factory.mktemp("seeding")
     (folder / "sitecustomize.py").write_text(
         "from tests.seeding import seeded_secrets\n(held := seeded_secrets()).__enter__()\n"
     )
-    for path in Path(__file__).parents[1], folder:
-        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
+    with pytest.MonkeyPatch.context() as patch:
+        for path in Path(__file__).parents[1], folder:
+            patch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -42,14 +42,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_demo_shows_that_federating_helps(seeded_children):
+def test_demo_shows_that_federating_helps():
     errors = json.loads(dksvd("demo", "--json", check=True).stdout)
     assert errors.keys() == {"refined", "dksvd"}
     for found in errors.values():
         assert found["federated"] < found["alone"] and found["federated"] < found["pooled"] + 0.05
 
 
-def test_simulate_evaluate_and_predict(run, seeded_children):
+def test_simulate_evaluate_and_predict(run):
     trained = run(
         "simulate", "rows.csv", "--label=KIND", "--ignore=id", "--out=m", "--compare", *WORDS
     )

@@ -31,7 +31,7 @@ def command_lines():
                 yield pytest.param(words, id=f"{page.name}: {words[0]}")
 
 
-def test_every_block_of_the_guide_runs(tmp_path, seeded_children):
+def test_every_block_of_the_guide_runs(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     for language, code in code_blocks(ROOT / "docs/guide.md"):
         runner = {"python": [sys.executable, "-c"], "sh": ["sh", "-ec"]}[language]

@@ -28,7 +28,7 @@ def test_every_field_of_a_table_reaches_the_daemon():
             assert repr(received) == repr(expected)  # so tuples and dtypes are kept too
 
 
-def test_a_script_without_a_main_guard_runs_once(tmp_path, seeded_children):
+def test_a_script_without_a_main_guard_runs_once(tmp_path):
     (tmp_path / "script.py").write_text(
         "from dksvd_cli.cluster import local_daemons\n"
         "from tests.samples import blobs, site_tables\n"

@@ -66,7 +66,7 @@ def test_sums_without_masks_are_seen_not_to_be_uniform(tmp_path, monkeypatch):
 
 
 def test_a_daemon_draws_another_noise_secret_when_all_else_is_the_same(tmp_path, monkeypatch):
-    """The daemons are processes of their own, which the seeding fixtures do not reach."""
+    monkeypatch.delenv("PYTHONPATH")  # which would seed the daemons' processes
     federation = ProcessFederation(tmp_path / "sites", site_tables(*blobs(), 3))
     shutil.copytree(federation.root, tmp_path / "fresh")
     journal = Journal.begin(make_job(**QUICK), federation.addresses, True)
