@@ -19,7 +19,6 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.svm import SVC
 
 from benchmarks.measuring import Rows, Setup, timed
-from coordinator import train
 from dksvd.data.table import Table
 from dksvd.encoders.cache import open_cache
 from dksvd.encoders.encoding import Pretrained, encode
@@ -57,9 +56,9 @@ def intents(setup: Setup) -> Rows:
         labels = _labels(rows, "category")
         private = {"epsilon": 3, "classes": sorted({*labels})}
         cells = [name.partition("/")[2]]
-        with local_daemons(divide(rows, None, make_job(label="category"), 5, "shards")) as folder:
+        with local_daemons(divide(rows, None, make_job(label="category"), 5, "shards")) as sites:
             for job, runs in ({}, 1), ({"test_share": 0}, 1), (private, _PRIVATE_RUNS):
-                models = (train(folder, label="category", **job).model for _ in range(runs))
+                models = (sites.train(label="category", **job) for _ in range(runs))
                 cells.append(f"{np.mean([_accuracy(m, test, 'category') for m in models]):.1%}")
         svm = SVC(C=10).fit(rows.numbers, labels)
         yield *cells, f"{svm.score(test.numbers, _labels(test, 'category')):.1%}"

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.datasets import Split
-from coordinator import train
 from dksvd.data.table import table_from_arrays
 from dksvd.engine.job import Job
 from dksvd.pipeline.model import Model
@@ -56,14 +55,8 @@ def error(model: Any, data: Split) -> float:
 def daemons(data: Split, count: int = 10, scheme: str = "iid") -> Iterator[Callable[..., Model]]:
     """Real daemons over TLS, and a function that trains on them. They hold no test-file row."""
     table = table_from_arrays(data.x_train, data.y_train)
-    with local_daemons(divide(table, None, Job(), count, scheme)) as folder:
-
-        def run(**settings: Any) -> Model:
-            model = train(folder, **settings).model
-            assert model is not None
-            return model
-
-        yield run
+    with local_daemons(divide(table, None, Job(), count, scheme)) as cluster:
+        yield cluster.train
 
 
 def seconds(model: Model) -> float:

@@ -65,11 +65,12 @@ class Conductor:
         on_progress: OnProgress,
         tell: Callable[[str], None],
         model: bytes = b"",
+        one_machine: bool = False,
     ) -> None:
         """model is the file of one to evaluate, if that is the job."""
         self.folder, self.journal, self.patience = folder, journal, patience
         self._on_progress, self._tell, self._model = on_progress, tell, model
-        self._graph = build_graph(journal.record.sites, journal.job)
+        self._graph, self._one_machine = build_graph(journal.record.sites, journal.job), one_machine
         make_plan(self._graph, journal.job)  # its faults should show before any site is called
         self._calls, self._token = Calls(folder, tell), secrets.token_bytes(16)
         self._cuts: set[tuple[str, str]] = set()
@@ -121,7 +122,7 @@ class Conductor:
             raise Interruption(f"the sites are disconnected, as these links are down: {cut}")
         # The user's weights were for the whole graph.
         whole = graph.number_of_edges() == self._graph.number_of_edges()
-        return make_plan(graph, job if whole else job.replace(mixing_weights=()))
+        return make_plan(graph, job if whole else job.replace(mixing_weights=()), self._one_machine)
 
     def _start(self, joined: Mapping[str, pb.Joined]) -> Progress:
         digest = self.folder.roster().digest(joined)

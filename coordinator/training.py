@@ -24,6 +24,7 @@ def train(
     model_copy: bool = True,
     out: Path | None = None,
     wait: float = WAIT_SECONDS,
+    one_machine: bool = False,
     on_progress: OnProgress = lambda progress: None,
     tell: Callable[[str], None] = lambda notice: None,
     **settings: Any,
@@ -31,7 +32,8 @@ def train(
     """Run a job on all sites in the roster of a coordinator's folder. settings are Job's fields.
 
     wait is how long to wait for a site that is away. If out is given the model is saved there,
-    and until it has been, the run stays resumable.
+    and until it has been, the run stays resumable. one_machine says that all sites share a
+    machine, where fewer connections are faster.
     """
     own = Folder(folder, COORDINATOR)
     with own.locked():
@@ -43,7 +45,7 @@ def train(
                 raise DksvdError("the run began without --out, so the model stays at the sites")
         else:
             journal = Journal.begin(make_job(**settings), tuple(own.roster().members), model_copy)
-        conductor = Conductor(own, journal, wait, on_progress, tell)
+        conductor = Conductor(own, journal, wait, on_progress, tell, one_machine=one_machine)
         Journal.set_aside_other_release(own.path, tell)
         try:
             outcome = conductor.run()

@@ -8,13 +8,16 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any
 
-from coordinator.training import RESUMABLE
+from coordinator.training import RESUMABLE, train
 from dksvd.base.errors import DksvdError
 from dksvd.base.settings_files import to_toml
 from dksvd.data.table import SiteTables
+from dksvd.pipeline.model import Model
 from dksvd.pki.roster import COORDINATOR
 from dksvd.sparse.threads import thread_count
 from dksvd_cli import launcher
@@ -32,9 +35,24 @@ _OPEN_POLICY = Policy(
 )
 
 
+@dataclass(frozen=True)
+class Cluster:
+    root: Path  # of the members' folders
+
+    def train(self, **options: Any) -> Model:
+        """options are those of coordinator.train."""
+        model = train(self.root / COORDINATOR, one_machine=True, **options).model
+        assert model is not None
+        return model
+
+    def notices(self) -> dict[str, list[str]]:
+        """What each site told its owner during the last run."""
+        files = sorted(self.root.glob("*/run/notices.txt"))
+        return {path.parts[-3]: path.read_text("utf-8").splitlines() for path in files}
+
+
 @contextmanager
-def local_daemons(sites: Mapping[str, SiteTables]) -> Iterator[Path]:
-    """Yields the coordinator's folder. The sites' folders lie beside it."""
+def local_daemons(sites: Mapping[str, SiteTables]) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory(prefix="dksvd-") as name:
         root = Path(name)
         folders = [root / site for site in sites]
@@ -46,7 +64,7 @@ def local_daemons(sites: Mapping[str, SiteTables]) -> Iterator[Path]:
             addresses = pool.map(_address, folders, connections, sites.values())
             provision(root, dict(zip(sites, addresses, strict=True)))
             try:
-                yield root / COORDINATOR
+                yield Cluster(root)
             except DksvdError as error:
                 # Nobody can restart these daemons or resume their run.
                 for folder, connection in zip(folders, connections, strict=True):
@@ -93,9 +111,3 @@ def _death(folder: Path) -> DksvdError:
         last = (folder / launcher.LOG).read_text(errors="replace").splitlines()[-1]
         cause = cause if last.startswith("{") else last
     return DksvdError(f"the daemon of {folder.name} has died: {cause}")
-
-
-def notices(coordinator: Path) -> dict[str, list[str]]:
-    """What each site told its owner during the last run."""
-    files = sorted(coordinator.parent.glob("*/run/notices.txt"))
-    return {path.parts[-3]: path.read_text("utf-8").splitlines() for path in files}

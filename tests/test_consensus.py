@@ -118,6 +118,12 @@ def test_the_audit_puts_the_parts_of_a_message_together(monkeypatch):
     assert messages.found and messages.training.cosine > 0.99999
 
 
+def test_sites_on_one_machine_have_one_tree():
+    job = make_job()
+    graph = build_graph([f"s{n}" for n in range(10)], job)
+    assert make_plan(graph, job, one_machine=True).trees == make_plan(graph, job).trees[:1]
+
+
 def test_a_cut_link_leaves_the_other_trees_as_shallow():
     job = make_job()
     graph = build_graph([f"s{n}" for n in range(10)], job)

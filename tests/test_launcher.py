@@ -33,8 +33,8 @@ def test_a_script_without_a_main_guard_runs_once(tmp_path):
         "from dksvd_cli.cluster import local_daemons\n"
         "from tests.samples import blobs, site_tables\n"
         "print('started')\n"
-        "with local_daemons(site_tables(*blobs(), 2)) as folder:\n"
-        "    print(folder.name)\n"
+        "with local_daemons(site_tables(*blobs(), 2)) as cluster:\n"
+        "    print(cluster.notices())\n"
     )
     printed = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
-    assert printed.split() == ["started", "coordinator"]
+    assert printed.split() == ["started", "{}"]

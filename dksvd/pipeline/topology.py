@@ -71,7 +71,8 @@ def _edge(text: str, sites: Sequence[str]) -> tuple[str, str]:
     return edges[0]
 
 
-def make_plan(graph: nx.Graph, job: Job) -> MixingPlan:
+def make_plan(graph: nx.Graph, job: Job, one_machine: bool = False) -> MixingPlan:
+    """Sites on one machine have no links of their own to relieve, so they get a single tree."""
     sites = tuple(graph)
     weights: dict[str, dict[str, float]] = {}
     rounds: tuple[Round, ...] = ()
@@ -82,7 +83,7 @@ def make_plan(graph: nx.Graph, job: Job) -> MixingPlan:
             for site, row in zip(sites, matrix.tolist(), strict=True)
         }
         rounds = plan_rounds(matrix, job)
-    first, *others = _trees(graph)
+    first, *others = _trees(graph, 1 if one_machine else _MAX_TREES)
     return MixingPlan(
         sites=sites,
         edges=tuple(graph.edges),
@@ -93,20 +94,20 @@ def make_plan(graph: nx.Graph, job: Job) -> MixingPlan:
     )
 
 
-def _trees(graph: nx.Graph) -> list[dict[str, str]]:
+def _trees(graph: nx.Graph, max_trees: int) -> list[dict[str, str]]:
     """A tree from the center, and any that relieve the busiest site without being deeper."""
     center = next(iter(graph)) if nx.density(graph) == 1 else nx.center(graph)[0]
     trees = [_tree(graph, center, Counter())]
     load, untried = _degrees(trees[0]), [site for site in graph if site != center]
-    for _ in range(min(len(untried), 2 * _MAX_TREES)):
+    for _ in range(min(len(untried), 2 * max_trees)):
+        if len(trees) == max_trees:
+            break
         untried.remove(root := min(untried, key=load.__getitem__))
         tree = _tree(graph, root, load)
         shared = load + _degrees(tree)
         relieves = max(shared.values()) * len(trees) < max(load.values()) * (len(trees) + 1)
         if relieves and tree_depth(tree) <= tree_depth(trees[0]):
             trees, load = [*trees, tree], shared
-        if len(trees) == _MAX_TREES:
-            break
     return trees
 
 

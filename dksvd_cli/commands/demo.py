@@ -3,7 +3,6 @@ import argparse
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from coordinator.training import train
 from dksvd.data.table import table_from_arrays
 from dksvd.engine.job import Job
 from dksvd.simulation.comparison import compare
@@ -26,11 +25,10 @@ def run(args: argparse.Namespace) -> None:
     sites = divide(*tables, Job(), _SITES, "dirichlet")
     say(f"Starting {_SITES} daemons over mutual TLS, with uneven shares of {len(x):,} digits.")
     errors = {}
-    with local_daemons(sites) as folder:
+    with local_daemons(sites) as cluster:
         for method in _METHODS:
             with progress_bar(method) as on_progress:
-                model = train(folder, method=method, on_progress=on_progress, tell=say).model
-                assert model is not None
+                model = cluster.train(method=method, on_progress=on_progress, tell=say)
                 errors[method] = compare(sites, model, on_progress)
     rows = [[_METHODS[m], *(f"{e:.1%}" for e in found.values())] for m, found in errors.items()]
     head = [f"error on {len(test_x)} test digits", "sites alone", "federated", "pooled"]

@@ -1,14 +1,13 @@
 import argparse
 from pathlib import Path
 
-from coordinator.training import train
 from dksvd.base.errors import DksvdError
 from dksvd.methods import make_job
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.simulation.comparison import compare_figures
 from dksvd.simulation.federation import LocalFederation
 from dksvd_cli import options
-from dksvd_cli.cluster import local_daemons, notices
+from dksvd_cli.cluster import local_daemons
 from dksvd_cli.output import progress_bar, say
 from dksvd_cli.site_files import add_site_file_options, common_codes, load_sites
 from dksvd_cli.summaries import show_training
@@ -39,15 +38,13 @@ def run(args: argparse.Namespace) -> None:
             warm_up()
             model = federation.run(on_progress)
         else:
-            with local_daemons(sites) as folder:
+            with local_daemons(sites) as cluster:
                 try:
-                    outcome = train(folder, wait=10, on_progress=on_progress, tell=say, **dict(job))
+                    model = cluster.train(wait=10, on_progress=on_progress, tell=say, **dict(job))
                 finally:
-                    for site, told in notices(folder).items():
+                    for site, told in cluster.notices().items():
                         for notice in told:
                             _tell(site, notice)
-            assert outcome.model is not None
-            model = outcome.model
         model.with_missing_codes(common_codes(args), next(iter(sites.values()))[0]).save(args.out)
         comparison = compare_figures(sites, model, on_progress) if args.compare else None
     if comparison == {}:
