@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -225,3 +225,19 @@ def test_predict_names_the_columns_that_moved_each_row(model, tmp_path):
         "age",
     ]
     assert (written["log_odds_1"] > 1).all()
+
+
+@pytest.mark.parametrize("method", ["logistic", "trees", "refined"])
+def test_a_contribution_is_the_change_in_log_odds_from_the_typical_value(method):
+    x, y, _ = patients(3000, interaction=2)
+    model = simulate(split(x, y + (x["age"] > 70), 3), method=method)
+    x, values = x[:40], model.explanation.typical
+    typical = dict(zip(model.encoding.columns.numbers, values, strict=False))
+    (wards,) = model.encoding.categories
+    typical["ward"] = wards[np.argmax(values[-len(wards) :])]
+    best = np.arange(40), model.predict_proba(x).argmax(axis=1)
+    found = model.contributions(x)
+    assert found.keys() == typical.keys()
+    for name, value in typical.items():
+        own, other = (logit(model.predict_proba(t)[best]) for t in (x, x.assign(**{name: value})))
+        np.testing.assert_allclose(found[name], own - other, atol=1e-4)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dksvd.methods.tabular.histograms import sum_by_bin, sum_by_leaf
-from dksvd.models.trees import BLOCK_ROWS, BinnedColumn, Bins, add_trees
+from dksvd.models.trees import BLOCK_ROWS, BinnedColumn, Bins, add_changes, add_trees
 
 ROWS = st.sampled_from([0, 1, BLOCK_ROWS, 2 * BLOCK_ROWS + 3])
 SEEDS, COLUMNS, BINS, DEPTH = st.integers(0, 99), 4, 20, 3
@@ -56,6 +56,19 @@ def test_a_score_is_the_sum_of_the_leaves_that_its_row_reaches(rows, seed):
     for row, found in zip(bins, scores, strict=True):
         reached = [node_of(row, *tree, DEPTH) - NODES for tree in zip(columns, right, strict=True)]
         np.testing.assert_allclose(found, leaves[range(5), reached].sum(axis=0, dtype=float))
+
+
+@given(ROWS, SEEDS)
+def test_a_change_is_what_scoring_the_changed_row_again_would_give(rows, seed):
+    random = np.random.default_rng(seed)
+    bins, *splits = forest(random, rows, 5)
+    trees = *splits, random.standard_normal((5, NODES + 1, 2), np.float32)
+    typical, spans = random.integers(0, BINS, COLUMNS, np.uint16), np.array([0, 2, 2, 3])
+    add_changes(bins, typical, spans, *trees, found := np.zeros((rows, 4, 2)))
+    add_trees(bins, *trees, usual := np.zeros((rows, 2)))
+    for span in range(4):
+        add_trees(np.where(spans == span, typical, bins), *trees, changed := np.zeros((rows, 2)))
+        np.testing.assert_allclose(found[:, span], changed - usual, atol=1e-9)
 
 
 @given(ROWS, SEEDS)

@@ -1,17 +1,18 @@
 """What a model has learned about each column, as plain records."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
-from scipy.special import logsumexp
 
 from dksvd.base.records import Record, Tagged
 from dksvd.data.encoding import Encoding
 from dksvd.models.predictor import Ensemble
+from dksvd.sparse.threads import map_blocks
 
-# Each column costs a prediction for each row, so more than these go in runs of neighbours.
+# Each column can cost a prediction for each row, so more than these go in runs of neighbours.
 _MAX_SPANS, _MAX_SIGNAL_SPANS = 256, 16
+_BLOCK_LOGITS, _BLOCK_ROWS = 2**21, (64, 1024)  # that a thread holds at once
 
 
 class Effect(Record):
@@ -69,18 +70,35 @@ def column_spans(encoding: Encoding) -> dict[str, slice]:
     return {name: slice(end - width, end) for name, end, width in spans if width}
 
 
-def logits_without(
-    ensemble: Ensemble, features: np.ndarray, typical: np.ndarray, spans: dict[str, slice]
-) -> Iterator[np.ndarray]:
-    """For each span in turn, the logits that the rows would have if it were typical."""
-    changed = features.astype(float)
-    for span in spans.values():
-        changed[:, span] = typical[span]
-        yield ensemble.logits(changed)
-        changed[:, span] = features[:, span]
+def compare_with_typical(
+    ensemble: Ensemble,
+    features: np.ndarray,
+    typical: np.ndarray,
+    spans: dict[str, slice],
+    compare: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """(spans, rows): how each row's logits compare with those it would have if a span were typical.
+
+    compare is given a block's logits (rows, classes), and the others (spans, rows, classes).
+    """
+    of_inputs = np.repeat(np.arange(len(spans)), [own.stop - own.start for own in spans.values()])
+    logits = ensemble.logits(features)
+
+    def work(part: slice) -> np.ndarray:
+        # NumPy reduces over a few classes far faster if they are outermost in memory.
+        others = np.moveaxis(np.repeat(logits[part].T[:, None], len(spans), axis=1), 0, -1)
+        for weight, member in zip(ensemble.weights, ensemble.members, strict=True):
+            others += np.float64(weight) * member.changes(features[part], typical, of_inputs)
+        return compare(logits[part], others)
+
+    rows = np.clip(_BLOCK_LOGITS // (len(spans) * logits.shape[1]), *_BLOCK_ROWS)
+    return np.hstack([np.empty((len(spans), 0)), *map_blocks(work, len(features), int(rows))])
 
 
 def log_odds(logits: np.ndarray, place: np.ndarray | int) -> np.ndarray:
     """Of one class against all others. The class may be one for each row."""
     own = np.arange(logits.shape[-1]) == np.expand_dims(place, -1)
-    return (logits * own).sum(axis=-1) - logsumexp(np.where(own, -np.inf, logits), axis=-1)
+    others = logits + np.where(own, -np.inf, 0)
+    top = others.max(axis=-1)
+    # SciPy's logsumexp would take longer than the predictions do.
+    return (logits * own).sum(axis=-1) - top - np.log(np.exp(others - top[..., None]).sum(axis=-1))

@@ -27,6 +27,14 @@ class LinearClassifier(Predictor):
     def scores(self, rows: np.ndarray) -> np.ndarray:
         return rows @ self.weights + self.intercept
 
+    def changes(self, inputs: np.ndarray, typical: np.ndarray, spans: np.ndarray) -> np.ndarray:
+        """Each term of a piecewise-linear basis has one input, so only a span's own terms move."""
+        if not isinstance(basis := self.extractor, PiecewiseLinear):
+            return super().changes(inputs, typical, spans)
+        moves = basis.apply(typical[None]) - basis.apply(inputs)
+        terms = spans[basis.source] == np.arange(spans[-1] + 1)[:, None]
+        return np.array([moves[:, own] @ self.weights[own] for own in terms])
+
     @model_validator(mode="after")
     def _shapes_agree(self) -> Self:
         classes = self.intercept.size

@@ -88,6 +88,15 @@ class Predictor(Tagged):
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """(rows, extractor.width) to (rows, classes). Calibration scales them to logits."""
 
+    def changes(self, inputs: np.ndarray, typical: np.ndarray, spans: np.ndarray) -> np.ndarray:
+        """(spans, rows, classes): how the scores move when one span of the inputs is made typical.
+
+        spans numbers the span of each input, in order. This scores the rows again for each span.
+        """
+        changed = (np.where(spans == span, typical, inputs) for span in range(-1, spans[-1] + 1))
+        usual, *others = (self.scores(self.extractor.apply(rows)) for rows in changed)
+        return np.array(others) - usual
+
     @property
     def prototypes(self) -> Prototypes | None:
         """The report shows them, and the audit checks that none is a row."""

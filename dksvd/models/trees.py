@@ -90,6 +90,13 @@ class BoostedTrees(Predictor):
         add_trees(rows, self.columns, self.right, self.leaves, scores)
         return scores
 
+    def changes(self, inputs: np.ndarray, typical: np.ndarray, spans: np.ndarray) -> np.ndarray:
+        bins, (usual,) = self.extractor.apply(inputs), self.extractor.apply(typical[None])
+        changes = np.zeros((len(inputs), spans[-1] + 1, self.classes))
+        of_columns = spans[[column.source for column in self.extractor.columns]]
+        add_changes(bins, usual, of_columns, self.columns, self.right, self.leaves, changes)
+        return changes.transpose(1, 0, 2)
+
     def first(self, trees: int) -> Self:
         parts = {name: getattr(self, name)[:trees] for name in ("columns", "right", "leaves")}
         return self.replace(**parts)
@@ -153,6 +160,11 @@ def _search_edges(rows: np.ndarray, source: int, edges: np.ndarray, places: np.n
 
 
 @inlined
+def _child(right: np.ndarray, node: np.uint32, bin_: int) -> np.uint32:
+    return np.uint32(2 * node + 1 + ((right[node, uint64(bin_ >> 3)] >> (bin_ & 7)) & 1))
+
+
+@inlined
 def descend(
     bins: np.ndarray, columns: np.ndarray, right: np.ndarray, levels: int, nodes: np.ndarray
 ) -> None:
@@ -164,8 +176,7 @@ def descend(
     for _ in range(levels):
         for row in range(len(bins)):
             node = nodes[row]
-            own = bins[row, np.uint32(columns[node])]
-            nodes[row] = 2 * node + 1 + ((right[node, uint64(own >> 3)] >> (own & 7)) & 1)
+            nodes[row] = _child(right, node, bins[row, np.uint32(columns[node])])
 
 
 @kernel
@@ -181,3 +192,43 @@ def add_trees(
             for output in range(scores.shape[1]):
                 for row in range(len(block)):
                     own[row, output] += leaves[tree, nodes[row] - first_leaf, output]
+
+
+@kernel
+def add_changes(
+    bins: np.ndarray,
+    typical: np.ndarray,
+    spans: np.ndarray,
+    columns: np.ndarray,
+    right: np.ndarray,
+    leaves: np.ndarray,
+    changes: np.ndarray,
+) -> None:
+    """Add to changes (rows, spans, classes) what making each span of columns typical would do.
+
+    A span moves a row to another leaf only if it turns the row off its path at some node.
+    """
+    first_leaf, depth = uint64(columns.shape[1]), int(np.log2(leaves.shape[1]))
+    reached, turned = np.empty(BLOCK_ROWS, np.uint32), np.zeros(changes.shape[1], np.int64)
+    walk = 0  # turned holds the last walk down a tree in which each span has had its turn
+    for first in range(0, len(bins), BLOCK_ROWS):
+        block, own = bins[first : first + BLOCK_ROWS], changes[first : first + BLOCK_ROWS]
+        for tree in range(len(columns)):
+            tested, sides = columns[tree], right[tree]
+            descend(block, tested, sides, depth, reached)
+            for row in range(len(block)):
+                node, leaf, walk = np.uint32(0), reached[row] - first_leaf, walk + 1
+                for level in range(depth):
+                    column = np.uint32(tested[node])
+                    span, other = np.uint32(spans[column]), _child(sides, node, typical[column])
+                    node = _child(sides, node, block[row, column])
+                    if other == node or turned[span] == walk:
+                        continue
+                    turned[span] = walk
+                    for _ in range(level + 1, depth):
+                        column = np.uint32(tested[other])
+                        kept, usual = block[row, column], typical[column]
+                        other = _child(sides, other, usual if spans[column] == span else kept)
+                    for output in range(changes.shape[2]):
+                        own[row, span, output] += leaves[tree, other - first_leaf, output]
+                        own[row, span, output] -= leaves[tree, leaf, output]

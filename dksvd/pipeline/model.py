@@ -24,7 +24,7 @@ from dksvd.methods import AnyMethod, Method
 from dksvd.models import patches  # noqa: F401  (a file may name its class)
 from dksvd.models.decisions import decision_rule
 from dksvd.models.drift import MIN_ROWS, Drift, DriftWarning, Ranges
-from dksvd.models.explanation import Explanation, log_odds, logits_without
+from dksvd.models.explanation import Explanation, compare_with_typical, log_odds
 from dksvd.models.metrics import Evaluation, exact_figures
 from dksvd.models.predictor import Ensemble, FeatureExtractor
 from dksvd.models.quantiles import Quantiles
@@ -119,11 +119,13 @@ class Model(Stored, FittedClassifier):
             )
         spans, typical = self.explanation.spans(self.encoding), np.array(self.explanation.typical)
         decide, parts = decision_rule(self.encoding.classes, threshold), [np.empty((len(spans), 0))]
-        for features in self.features(self.aligned(x)):
-            logits = self.ensemble.logits(features)
+
+        def added(logits: np.ndarray, others: np.ndarray) -> np.ndarray:
             best = decide(logits)
-            without = logits_without(self.ensemble, features, typical, spans)
-            parts.append(log_odds(logits, best) - [log_odds(own, best) for own in without])
+            return log_odds(logits, best) - log_odds(others, best)
+
+        for features in self.features(self.aligned(x)):
+            parts.append(compare_with_typical(self.ensemble, features, typical, spans, added))
         return dict(zip(spans, np.hstack(parts), strict=True))
 
     def features(self, table: Table) -> Iterator[np.ndarray]:

@@ -9,7 +9,13 @@ from dksvd.aggregation.contribution import Contribution, Kind, clip_factors
 from dksvd.engine.site import Site
 from dksvd.engine.stage import Stage, Summing, shared_random
 from dksvd.engine.state import Census, State
-from dksvd.models.explanation import Effect, Explanation, column_spans, log_odds, logits_without
+from dksvd.models.explanation import (
+    Effect,
+    Explanation,
+    column_spans,
+    compare_with_typical,
+    log_odds,
+)
 from dksvd.models.predictor import Ensemble, FeatureExtractor
 from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments
@@ -38,9 +44,7 @@ def explain(site: Site, state: State) -> Summing[State]:
     rows = min(_MAX_ROWS, (_PREDICTIONS if table else _SIGNAL_PREDICTIONS) / len(spans))
     rate = rows / state[Census].learning.sum()
     features = site.rows(state, "learning").sample(rate, state.step).features()
-    usual, moves = softmax(ensemble.logits(features), axis=1), np.empty((len(features), len(spans)))
-    for place, logits in enumerate(logits_without(ensemble, features, typical, spans)):
-        moves[:, place] = np.abs(softmax(logits, axis=1) - usual).sum(axis=1) / 2
+    moves = compare_with_typical(ensemble, features, typical, spans, _total_variation).T
     own = clip_factors(np.linalg.norm(moves, axis=1), 1) @ moves
     total = yield Contribution(Kind.IMPORTANCE, own, sensitivity=1, min_noise=_MIN_NOISE)
     means = np.clip(total.values / min(rows, state[Census].learning.sum()), 0, 1)
@@ -53,6 +57,10 @@ def explain(site: Site, state: State) -> Summing[State]:
 
 
 STAGE = Stage("explanation", explain, skip=lambda state: state)
+
+
+def _total_variation(logits: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.abs(softmax(others, axis=-1) - softmax(logits, axis=-1)).sum(axis=-1) / 2
 
 
 def _typical(state: State) -> np.ndarray:

@@ -72,10 +72,14 @@ def _reasons(contributions: dict[str, np.ndarray]) -> list[np.ndarray]:
     """For each rank, a column's name and its contribution. Both are empty if it has none."""
     names = np.array([*contributions, *[""] * _REASONS], object)
     sizes = np.pad([*contributions.values()], [(0, _REASONS), (0, 0)]).round(3)
-    cells = []
-    for places in np.argsort(-np.abs(sizes), axis=0, kind="stable")[:_REASONS]:
-        own = sizes[places, np.arange(len(places))]
-        cells += [np.where(own, names[places], ""), np.where(own, own.astype(str), "")]
+    left, rows, cells = np.abs(sizes).T.copy(), np.arange(sizes.shape[1]), []
+    for _ in range(_REASONS):
+        places = left.argmax(axis=1)
+        left[rows, places] = -1
+        own = sizes[places, rows]
+        values, which = np.unique(own, return_inverse=True)  # Few of them need to become text.
+        texts = np.where(values, values.astype(str), "").astype(object)
+        cells += [np.where(own, names[places], ""), texts[which]]
     return cells
 
 

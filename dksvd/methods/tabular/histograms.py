@@ -3,7 +3,15 @@
 import numpy as np
 from numba import uint64
 
-from dksvd.models.trees import BLOCK_ROWS, MISSING_BIN, BinnedColumn, Bins, add_trees, descend
+from dksvd.models.trees import (
+    BLOCK_ROWS,
+    MISSING_BIN,
+    BinnedColumn,
+    Bins,
+    add_changes,
+    add_trees,
+    descend,
+)
 from dksvd.sparse.compiling import inlined, kernel
 
 # So many times the variance of the noise joins the penalty. The best of many splits is the one that
@@ -154,5 +162,7 @@ def warm_up() -> None:
     sum_by_bin(bins, columns, right, places[:1], one, values, one, sums)
     sum_by_leaf(bins, columns, right, values)
     best_splits(sums, places, np.ones(1, bool), 1.0, 0.0, 1.0)
-    add_trees(bins, columns, right, np.zeros((2, 2, 1), np.float32), np.zeros((1, 1)))
+    forest = columns, right, np.zeros((2, 2, 1), np.float32)
+    add_trees(bins, *forest, np.zeros((1, 1)))
+    add_changes(bins, bins[0], places[:1], *forest, np.zeros((1, 1, 1)))
     Bins(input_count=1, columns=[BinnedColumn(source=0)]).apply(np.zeros((1, 1)))
