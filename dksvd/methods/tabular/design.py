@@ -98,7 +98,9 @@ def dense_design(state: State) -> Design:
 def _fences(sample: np.ndarray) -> np.ndarray:
     """The range without far outliers, which would leave a line no slope among the usual values."""
     lower, upper = np.quantile(sample, [0.25, 0.75])
-    reach = _FENCE * (upper - lower) or np.inf
+    if lower == upper:  # The column is mostly one value, which must not hide the others' spread.
+        lower, upper = np.quantile(np.unique(sample), [0.25, 0.75])
+    reach = _FENCE * (upper - lower)
     return np.clip([lower - reach, upper + reach], sample[0], sample[-1])
 
 
