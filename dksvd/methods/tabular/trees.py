@@ -41,7 +41,7 @@ _MIN_STEPS, _MAX_STEPS = 4, 40  # the first few only make up for the logistic mo
 _FULL_RATE_ROWS, _MIN_RATE_SHARE = 30_000, 0.4
 # While a step cuts the validation loss by the first share, boosting goes on past the usual trees.
 # At the second it keeps the full rate, and at the third there is more to learn than that could.
-_STEADY_GAIN, _BRISK_GAIN, _FAST_GAIN = 0.005, 0.01, 0.02
+_STEADY_GAIN, _BRISK_GAIN, _FAST_GAIN = 0.0015, 0.01, 0.02
 _FAST_RATE, _FAST_PENALTY = 0.3, 2.0
 # Boosting stops after so many steps without a better validation loss. A loss that is within a few
 # nats of the best is as good, and then more trees are steadier.
