@@ -244,12 +244,12 @@ def test_a_contribution_is_the_change_in_log_odds_from_the_typical_value(method)
 
 
 @pytest.mark.filterwarnings("ignore:.*outside the training range")
-def test_wild_values_in_a_column_of_mostly_zeros_do_not_make_the_model_sure():
+def test_wild_values_in_a_column_of_mostly_zeros_all_get_like_log_odds():
     random, rows = np.random.default_rng(0), 40_000
     change = random.integers(1, 60, rows) * (random.random(rows) < 0.05).astype(float)
     y = (change > 30).astype(int)
     change[:60], y[:60] = np.geomspace(200, 5000, 60), 0
     x = pd.DataFrame({"change": change, "idle": random.random(rows)})
     model = simulate(split(x, y, 3), method="logistic")
-    assert model.predict_proba(x[:60])[:, 0].min() > 1e-9
+    assert np.ptp(model.logits(x[:60]) @ [-1, 1]) < 10
     assert (model.predict(x[60:]) == y[60:]).mean() > 0.995
