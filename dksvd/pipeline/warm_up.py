@@ -9,6 +9,7 @@ from dksvd.engine.draws import uniform
 from dksvd.methods.tabular import histograms
 from dksvd.models import basis, patches
 from dksvd.sparse.dictionary import Dictionary
+from dksvd.sparse.gradient import count_users
 
 
 @cache
@@ -19,6 +20,7 @@ def warm_up() -> None:
     codes = dictionary.code(rows, 1)
     dictionary.gradient(rows, codes, codes.residual)
     dictionary.residuals(rows, codes, np.argwhere(codes.residual))
+    count_users(codes.index, codes.value, codes.residual != 0, 1, 2)
     uniform(np.zeros(1, np.uint64), 0)
     patches.warm_up()
     basis.warm_up()

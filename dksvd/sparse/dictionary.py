@@ -114,23 +114,23 @@ class Dictionary:
         codes = Codes.empty(len(groups), 1, sparsity)  # in the order of the groups, at first
         # NumPy sorts short integers by radix, which is several times faster.
         order = np.argsort(groups.astype(np.min_scalar_type(len(self.starts))), kind="stable")
-        groups, energies = groups[order], np.einsum("ij,ij->i", rows, rows)[order // few]
+        groups, row_of = groups[order], order // few
+        energies = np.einsum("ij,ij->i", rows, rows)[row_of]
 
         def work(part: slice) -> None:
             cuts = part.start + 1 + np.flatnonzero(np.diff(groups[part]))
             for run in starmap(slice, pairwise([part.start, *cuts.tolist(), part.stop])):
-                start, stop = self.starts[groups[run.start] :][:2].tolist()
+                starts = self.starts[groups[run.start] :][:2]
                 batch_omp(
-                    rows.take(order[run] // few, axis=0) @ self.atoms[start:stop].T,
+                    rows.take(row_of[run], axis=0) @ self.atoms[starts[0] : starts[1]].T,
                     energies[run],
-                    self.gram[start:stop],
-                    np.array([0, stop - start]),
+                    self.gram,
+                    starts,
                     self.order_recursive,
                     codes.index[run],
                     codes.value[run],
                     codes.residual[run],
                 )
-                codes.index[run] += start * (codes.value[run] != 0)
 
         map_blocks(work, len(groups), few * _BLOCK_ROWS)
         places = np.empty((len(rows), few), np.int64)

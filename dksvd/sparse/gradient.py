@@ -1,4 +1,4 @@
-"""Residuals R, and the gradient XᵀR that atom updates need. Callers validate; this does not.
+"""What atom updates need: usage, residuals R and the gradient XᵀR. Callers validate; this does not.
 
 X holds the codes. XᵀR points downhill: it is minus the derivative of ½‖R‖² by the atoms.
 Atoms and results are padded with zeros to a multiple of LANES.
@@ -39,6 +39,24 @@ def add_gradient(
                         at = index[row, group, j] * padded + f
                         term = broadcast(value[row, group, j]) * negated
                         store(gradient, at, load(gradient, at) - term)
+
+
+@kernel
+def count_users(
+    index: np.ndarray, value: np.ndarray, active: np.ndarray, max_uses: int, atoms: int
+) -> np.ndarray:
+    """The rows that use each atom in their active codes. No row's part is longer than √max_uses."""
+    counts = np.zeros(atoms)
+    for row in range(len(index)):
+        uses = 0
+        for group in range(index.shape[1]):
+            for j in range(index.shape[2] * active[row, group]):
+                uses += value[row, group, j] != 0
+        weight = np.sqrt(max_uses / max(uses, max_uses))
+        for group in range(index.shape[1]):
+            for j in range(index.shape[2] * active[row, group]):
+                counts[index[row, group, j]] += weight * (value[row, group, j] != 0)
+    return counts
 
 
 @kernel

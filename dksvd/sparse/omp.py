@@ -62,12 +62,12 @@ def batch_omp(
     value: np.ndarray,
     residual: np.ndarray,
 ) -> None:
-    """Code each row under each group of unit atoms.
+    """Code each row under each group of unit atoms that starts marks out.
 
-    products (rows, atoms) holds row·atom, energies (rows,) the squared row lengths, and gram[k]
-    atom k's products with its own group, padded with zeros to a multiple of LANES. Fills index and
-    value (rows, groups, sparsity) and the squared residuals (rows, groups). If index and value have
-    no rows, only the residuals are worked out.
+    products holds row·atom for the atoms of those groups, energies (rows,) the squared row lengths,
+    and gram[k] atom k's products with its own group, padded with zeros to a multiple of LANES.
+    Fills index and value (rows, groups, sparsity) and the squared residuals (rows, groups). If
+    index and value have no rows, only the residuals are worked out.
     """
     sparsity, padded = index.shape[2], gram.shape[1]
     capacity = min(LANES, 1 + _L1_CACHE_VALUES // ((sparsity + 1) * padded))
@@ -87,7 +87,7 @@ def batch_omp(
         for first in range(0, len(products), capacity):
             count = min(capacity, len(products) - first)
             for m in range(count):
-                at = (first + m) * products.shape[1] + start
+                at = (first + m) * products.shape[1] + start - starts[0]
                 _choose_first(batch, m, products, at, len(own), energies[uint64(first + m)])
             for j in range(steps):
                 for m in range(count):

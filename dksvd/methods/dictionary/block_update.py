@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dksvd.aggregation.contribution import Contribution, Kind, clip_factors, repetition_factor
+from dksvd.aggregation.contribution import Contribution, Kind, repetition_factor
 from dksvd.aggregation.layout import Layout
 from dksvd.engine.stage import Summing
 from dksvd.methods.dictionary.options import DictionaryMethod
 from dksvd.sparse.dictionary import Codes, Dictionary, unit_rows
+from dksvd.sparse.gradient import count_users
 
 STEP_SIZE = 0.7  # the part of its power step that an atom usually takes
 USAGE_SHARE = 0.1  # of a step's privacy budget
@@ -55,16 +56,12 @@ def count_usage(
 ) -> Summing[Usage]:
     """Sum how many rows use each atom, and the rows' losses, each within 0 to 1.
 
-    active (rows, groups) marks the codes that will count in the sum that follows.
+    active (rows, groups) is not zero for the codes that will count in the sum that follows.
     """
-    codes, (row, group) = batch.codes, np.nonzero(active)
-    used = codes.value[row, group] != 0
+    codes, atoms = batch.codes, len(batch.dictionary.atoms)
     # A row counts in full for the atoms of two classes: its own, and the nearest rival.
     max_uses = codes.value.shape[2] * min(2, codes.value.shape[1])
-    lengths = np.sqrt(np.bincount(row, used.sum(axis=1), len(active)))
-    weights = used * clip_factors(lengths, math.sqrt(max_uses))[row, None]
-    atoms = len(batch.dictionary.atoms)
-    counts = np.bincount(codes.index[row, group].ravel(), weights.ravel(), atoms)
+    counts = count_users(codes.index, codes.value, active != 0, max_uses, atoms)
     total = yield Contribution(
         Kind.USAGE,
         np.append(counts, [len(losses), np.clip(losses, 0, 1).sum(dtype=float)]),

@@ -95,7 +95,7 @@ def refine(job: DictionaryMethod, schedule: Schedule, site: Site, state: State) 
     )
 
     weight, wrong = _weigh(job, codes, classes, rows.labels, rates, schedule)
-    usage = yield from count_usage(job, batch, weight != 0, wrong)
+    usage = yield from count_usage(job, batch, weight, wrong)
     updated = np.flatnonzero(usage.supported)
     values = dictionary.gradient(scaled, batch.codes, weight)[updated]
     layouts = [replace(batch.layout, lines=lambda summed: summed[: len(updated)], updated=updated)]
