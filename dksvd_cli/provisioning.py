@@ -1,7 +1,7 @@
 """Folders for members: the library's keys and certificates, with the daemon's policy."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from functools import reduce
 from pathlib import Path
 
 from dksvd.base.errors import DksvdError
@@ -60,29 +60,33 @@ def provision(
     roster = Authority(out / AUTHORITY).roster() if known else Roster(coordinator_tls_key=NO_KEY)
     _require_reachable(roster, addresses, relay)
     authority = Authority(out / AUTHORITY) if known else Authority.create(out / AUTHORITY)
-    new = []
-    if roster.coordinator_tls_key == NO_KEY:
-        authority.sign(prepare_member(out / COORDINATOR, COORDINATOR, None), out / COORDINATOR)
-        new.append(COORDINATOR)
+    new: dict[str, str | None] = {COORDINATOR: None} if roster.coordinator_tls_key == NO_KEY else {}
     if relay and not roster.relay:
-        authority.sign(prepare_member(out / RELAY, RELAY, relay), out / RELAY)
-        new.append(RELAY)
-    for name, address in addresses.items():
-        if name not in roster.members:
-            authority.sign(prepare_member(out / name, name, address), out / name)
-            new.append(name)
-    signed = authority.roster()
-    members = signed.members
+        new[RELAY] = relay
+    enrolled = roster.addresses
+    new |= {name: address for name, address in addresses.items() if name not in enrolled}
+    for name, address in new.items():
+        roster = authority.certify(roster, prepare_member(out / name, name, address), out / name)
+    members = roster.members
     changed = [
         members[name].replace(address=address)
         for name, address in addresses.items()
-        if name in new or members[name].address != address
+        if name in new or enrolled[name] != address
     ]
-    # Only these entries are written, so an owner's own edits to a roster stay.
-    for name in (AUTHORITY, COORDINATOR, RELAY, *members) if changed or relay else ():
+
+    def updated(own: Roster) -> Roster:
+        """Only these entries are written, so an owner's own edits to a roster stay."""
+        if roster.relay and (relay or not own.relay):
+            own = own.with_relay(roster.relay.replace(address=relay or roster.relay.address))
+        return own.including(*changed)
+
+    alike = defaultdict(list)  # Most rosters are equal, and a long one is slow to parse and write.
+    for name in {COORDINATOR, RELAY, *members} - new.keys() if changed or relay else ():
         if (path := out / name / ROSTER).exists():
-            own = read_settings(path, Roster)
-            if signed.relay and (relay or not own.relay):
-                own = own.with_relay(signed.relay.replace(address=relay or signed.relay.address))
-            reduce(Roster.including, changed, own).save(path)
-    return new
+            alike[path.read_bytes()].append(path)
+    for paths in alike.values():
+        updated(read_settings(paths[0], Roster)).save(*paths)
+    if new or changed or relay:
+        # The authority's comes last, so that running an interrupted command again finishes it.
+        updated(roster).save(*(out / name / ROSTER for name in (*new, AUTHORITY)))
+    return [*new]

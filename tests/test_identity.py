@@ -310,3 +310,20 @@ def test_any_host_name_or_address_can_be_provisioned(tmp_path):
     addresses = {"A_" * 32: f"{'x' * 60}.{'y' * 60}.example:1", "b": "[::1]:2", "c": "127.0.0.1:3"}
     provision(tmp_path, addresses)
     assert Folder(tmp_path / ("A_" * 32)).roster().addresses == addresses
+
+
+def test_running_an_interrupted_provision_again_finishes_it(tmp_path, monkeypatch):
+    provision(tmp_path, {"a": "127.0.0.1:1"})
+    more = {"b": "127.0.0.1:2", "c": "127.0.0.1:3"}
+
+    def stop_at_c(path, text):
+        if path.parent.name == "c":
+            raise KeyboardInterrupt
+        path.write_text(text)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("dksvd.pki.roster.write_atomically", stop_at_c)
+        provision(tmp_path, more)
+    provision(tmp_path, more)
+    (roster,) = {Folder(tmp_path / name).roster() for name in ("a", "b", "c", "coordinator")}
+    assert roster.addresses == {"a": "127.0.0.1:1"} | more

@@ -99,6 +99,18 @@ class Authority:
         replace: bool = False,
     ) -> None:
         """Enter the member in the roster, and write the three public files it needs into out."""
+        roster = self.certify(self.roster(), request, out, days, replace)
+        roster.save(self.path / ROSTER, out / ROSTER)
+
+    def certify(
+        self,
+        roster: Roster,
+        request: Request,
+        out: Path,
+        days: float = certificates.VALID_DAYS,
+        replace: bool = False,
+    ) -> Roster:
+        """Write the two certificates into out. Returns the roster with the member, unsaved."""
         try:
             csr = x509.load_pem_x509_csr(request.csr.encode())
         except ValueError:
@@ -106,7 +118,7 @@ class Authority:
         name, relay = request.name, request.for_relay
         if not csr.is_signature_valid or csr.subject != certificates.subject(name, relay):
             raise DksvdError("the request was changed after it was made")
-        pin, roster = certificates.key_pin(csr.public_key()), self.roster()
+        pin = certificates.key_pin(csr.public_key())
         enrolled = roster.relay.tls_key if relay and roster.relay else roster.pins.get(name, NO_KEY)
         if enrolled not in (pin, NO_KEY) and not replace:
             raise DksvdError(f"{name} is enrolled with other keys: is --replace meant?")
@@ -118,5 +130,4 @@ class Authority:
         certificate = certificates.issue(self._key, name, csr.public_key(), days, relay)
         write_atomically(out / CA_CERTIFICATE, (self.path / CA_CERTIFICATE).read_bytes())
         write_atomically(out / TLS_CERTIFICATE, certificate)
-        for folder in self.path, out:
-            roster.save(folder / ROSTER)
+        return roster

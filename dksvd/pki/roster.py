@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import re
 import socket
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -79,8 +80,8 @@ class Roster(Record):
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        names = [member.name.lower() for member in self.site]
-        if twice := [name for name in names if names.count(name) > 1]:
+        names = Counter(member.name.lower() for member in self.site)
+        if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"the site {twice[0]} is listed twice")
         if self.relay and RELAY in names:
             raise ValueError(f"a federation with a relay cannot have a site called {RELAY}")
@@ -101,8 +102,8 @@ class Roster(Record):
         """The TLS key of each member, the coordinator among them. The relay is no member."""
         return {m.name: m.tls_key for m in self.site} | {COORDINATOR: self.coordinator_tls_key}
 
-    def including(self, member: Member) -> Self:
-        return self.replace(site=tuple((self.members | {member.name: member}).values()))
+    def including(self, *members: Member) -> Self:
+        return self.replace(site=tuple((self.members | {m.name: m for m in members}).values()))
 
     def with_relay(self, relay: Relay) -> Self:
         return self.replace(version=2, relay=relay)
@@ -113,7 +114,9 @@ class Roster(Record):
         keys = [(name, members[name].tls_key, members[name].mask_key) for name in sorted(sites)]
         return hashlib.sha256(repr(keys).encode()).digest()
 
-    def save(self, path: Path) -> None:
+    def save(self, *paths: Path) -> None:
         head = "# Whom this folder trusts. Delete a [[site]] to remove it; no restart is needed.\n"
         # A written `site = []` would clash with a [[site]] that the owner adds by hand.
-        write_atomically(path, head + to_toml(self).replace("site = []\n", ""))
+        text = head + to_toml(self).replace("site = []\n", "")
+        for path in paths:
+            write_atomically(path, text)
