@@ -12,7 +12,7 @@ from dksvd.sparse.threads import map_blocks
 
 # Each column can cost a prediction for each row, so more than these go in runs of neighbours.
 _MAX_SPANS, _MAX_SIGNAL_SPANS = 256, 16
-_BLOCK_LOGITS, _BLOCK_ROWS = 2**21, (64, 1024)  # that a thread holds at once
+_BLOCK_LOGITS, _BLOCK_ROWS = 2**21, (8, 1024)  # that a thread holds at once
 
 
 class Effect(Record):

@@ -209,8 +209,8 @@ def add_changes(
     A span moves a row to another leaf only if it turns the row off its path at some node.
     """
     first_leaf, depth = uint64(columns.shape[1]), int(np.log2(leaves.shape[1]))
-    reached, turned = np.empty(BLOCK_ROWS, np.uint32), np.zeros(changes.shape[1], np.int64)
-    walk = 0  # turned holds the last walk down a tree in which each span has had its turn
+    reached, counted = np.empty(BLOCK_ROWS, np.uint32), np.zeros(changes.shape[1], np.int64)
+    walk = 0  # numbers each pair of a row and a tree, so that a span counts once for each pair
     for first in range(0, len(bins), BLOCK_ROWS):
         block, own = bins[first : first + BLOCK_ROWS], changes[first : first + BLOCK_ROWS]
         for tree in range(len(columns)):
@@ -222,9 +222,9 @@ def add_changes(
                     column = np.uint32(tested[node])
                     span, other = np.uint32(spans[column]), _child(sides, node, typical[column])
                     node = _child(sides, node, block[row, column])
-                    if other == node or turned[span] == walk:
+                    if other == node or counted[span] == walk:
                         continue
-                    turned[span] = walk
+                    counted[span] = walk
                     for _ in range(level + 1, depth):
                         column = np.uint32(tested[other])
                         kept, usual = block[row, column], typical[column]

@@ -1,4 +1,4 @@
-"""Each column's importance and effect, for any model. They use only its predictions."""
+"""Each column's importance and effect, for any model."""
 
 from collections.abc import Iterator
 
