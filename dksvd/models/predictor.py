@@ -6,6 +6,7 @@ The state, the model file, evaluation, calibration, the report and the audit kno
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import Self, TypeVar
 
 import numpy as np
@@ -93,9 +94,13 @@ class Predictor(Tagged):
 
         spans numbers the span of each input, in order. This scores the rows again for each span.
         """
-        changed = (np.where(spans == span, typical, inputs) for span in range(-1, spans[-1] + 1))
-        usual, *others = (self.scores(self.extractor.apply(rows)) for rows in changed)
-        return np.array(others) - usual
+        changed, changes = inputs.copy(), []
+        usual = self.scores(self.extractor.apply(inputs))
+        for span in starmap(slice, pairwise(np.searchsorted(spans, np.arange(spans[-1] + 2)))):
+            changed[:, span] = typical[span]
+            changes.append(self.scores(self.extractor.apply(changed)) - usual)
+            changed[:, span] = inputs[:, span]
+        return np.array(changes)
 
     @property
     def prototypes(self) -> Prototypes | None:
