@@ -13,7 +13,11 @@ inlined = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compiled on first use, and cached on disk for later processes."""
+    """Compiled on first use, and cached on disk for later processes.
+
+    Numba compiles again only when the kernel's own file changes. So whoever changes an inlined
+    part or a constant in another file must change the kernel's file too.
+    """
     # For a user without a home, Numba would make and trust a folder "~" in the working directory.
     cache = bool(config.CACHE_DIR) or expanduser("~") != "~"  # noqa: PTH111 (Path's raises)
     try:

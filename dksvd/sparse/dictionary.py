@@ -96,8 +96,9 @@ class Dictionary:
     def block_rows(self, rows: int) -> int:
         """A quarter of the rows, if that is worth handing to a thread and fits in its cache."""
         worthwhile = min(max(64, _BLOCK_PRODUCTS // self.atoms.size), 4 * _BLOCK_ROWS)
-        fitting = min(max(_BLOCK_ROWS, 4 * worthwhile), 4 * _BLOCK_ROWS)
-        return min(max(worthwhile, -(-rows // 4)), fitting)
+        # BLAS copies all the atoms for each block, which is cheap only beside more products.
+        fitting = max(_BLOCK_ROWS, 4 * worthwhile, 2 * self.atoms.shape[1])
+        return min(max(worthwhile, -(-rows // 4)), fitting, 4 * _BLOCK_ROWS)
 
     def code_block(
         self, rows: np.ndarray, index: np.ndarray, value: np.ndarray, residual: np.ndarray
