@@ -40,8 +40,8 @@ def test_noise_in_an_empty_bin_does_not_set_a_columns_scale():
     with pytest.raises(StopIteration) as end:
         while True:
             counts = step.send(Sum(counts, noise=1)).values
-    (histogram,), _ = end.value.value
-    assert histogram.mean_and_std()[1] < 2
+    histograms, _ = end.value.value
+    assert histograms.mean_and_std()[1] < 2
 
 
 COLUMNS = {

@@ -107,7 +107,7 @@ def _describe_table(state: State, values: np.ndarray, rows: float, splits: int) 
     share = 0.0 if not one_hot.shape[1] else _CATEGORIES_SHARE if numbers.shape[1] else 1.0
     found, present = yield from spending(1 - share, measure_histograms(numbers, rows, splits))
     quantiles = as_quantiles(found, present)
-    mean, std = np.array([histogram.mean_and_std() for histogram in found]).reshape(-1, 2).T
+    mean, std = found.mean_and_std()
     std = np.where(np.ptp(quantiles.values, axis=1) > 0, std, 0)
     if share:
         shares, known = yield from spending(share, _category_shares(encoding, one_hot, rows))

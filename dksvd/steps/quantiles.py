@@ -5,7 +5,10 @@ many rows. That closes in on any offset or scale, and long tails cost nothing.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,85 +31,109 @@ _CERTAIN, _MAX_REACH = 6.5, 16
 _WINDOW = 5  # bins that are judged together, so that a thin tail is not lost
 _POINT_SHARE = 0.9  # a part with so much of its bin's rows, at the last split, is one value
 _MAX_LEVELS, _MAX_VALUES = 512, 2**22
+_MAX_DIGITS = 15  # that a double always holds
 
 
-@dataclass
-class Histogram:
-    """One column's bins that hold rows, in order. Each runs from low up to, but without, high."""
+class Bins(NamedTuple):
+    """The bins of all columns, by column and then in order. Each has its low end, not its high."""
 
+    column: np.ndarray
     low: np.ndarray
     high: np.ndarray
     rows: np.ndarray
     point: np.ndarray  # whether the bin's rows seem to share one value
+
+    def only(self, chosen: np.ndarray) -> "Bins":
+        return Bins(*(field[chosen] for field in self))
+
+
+@dataclass(frozen=True)
+class Histograms:
+    bins: Bins  # only those that hold rows
+    columns: int
     floor: float  # a bin with fewer rows than this was left out, as it could be noise alone
 
+    def by_column(self, values: np.ndarray) -> np.ndarray:
+        """The sums of one value for each bin."""
+        return np.bincount(self.bins.column, values, self.columns).astype(float)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return self.by_column(self.bins.rows)
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """Each bin's share of its column's rows."""
+        return self.bins.rows / self.rows[self.bins.column]
+
+    @cached_property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The bins, with each point shrunk to the likeliest value."""
-        low, high = self.low.copy(), self.high.copy()
-        for place in np.flatnonzero(self.point):
-            low[place] = high[place] = _shortest_decimal(low[place], high[place])
+        low, high, point = self.bins.low.copy(), self.bins.high.copy(), self.bins.point
+        low[point] = high[point] = _shortest_decimals(low[point], high[point])
         return low, high
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        if not len(self.rows):
-            return np.zeros(len(levels))
-        (low, high), above = self.ends(), np.cumsum(self.rows)
-        place = np.minimum(np.searchsorted(above, levels * above[-1]), len(above) - 1)
-        within = np.clip(1 - (above[place] - levels * above[-1]) / self.rows[place], 0, 1)
-        return low[place] + within * (high - low)[place]
+        """(columns, levels), and zero for an empty column."""
+        (low, high), rows = self.ends, self.bins.rows
+        values = np.zeros((self.columns, len(levels)))
+        for column, own in _runs(self.bins.column):
+            above = np.cumsum(rows[own])
+            place = np.minimum(above.searchsorted(levels * above[-1]), len(above) - 1)
+            excess, place = above[place] - levels * above[-1], own.start + place
+            within = np.maximum(1 - excess / rows[place], 0)
+            values[column] = low[place] + within * (high[place] - low[place])
+        return values
 
-    def mean_and_std(self) -> tuple[float, float]:
-        if not len(self.rows):
-            return 0.0, 0.0
-        (low, high), shares = self.ends(), self.rows / self.rows.sum()
-        mean = shares @ (low + high) / 2
-        return mean, math.sqrt(shares @ (((low + high) / 2 - mean) ** 2 + (high - low) ** 2 / 12))
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = self.ends
+        mean = self.by_column(self.shares * (low + high) / 2)
+        squares = ((low + high) / 2 - mean[self.bins.column]) ** 2 + (high - low) ** 2 / 12
+        return mean, np.sqrt(self.by_column(self.shares * squares))
 
 
-def as_quantiles(histograms: list[Histogram], present: np.ndarray) -> Quantiles:
-    levels = np.linspace(0, 1, 1 + min(_MAX_LEVELS, _MAX_VALUES // max(1, len(histograms))))
-    values = np.array([histogram.quantiles(levels) for histogram in histograms])
-    resolution = np.array([own.floor / max(own.floor, own.rows.sum()) for own in histograms])
-    return Quantiles(values=values.reshape(-1, len(levels)), present=present, resolution=resolution)
+def as_quantiles(histograms: Histograms, present: np.ndarray) -> Quantiles:
+    levels = np.linspace(0, 1, 1 + min(_MAX_LEVELS, _MAX_VALUES // max(1, histograms.columns)))
+    resolution = histograms.floor / np.maximum(histograms.floor, histograms.rows)
+    return Quantiles(values=histograms.quantiles(levels), present=present, resolution=resolution)
 
 
 def measure_histograms(
     values: np.ndarray, expected_rows: float, splits: int
-) -> Summing[tuple[list[Histogram], np.ndarray]]:
-    """Each column's histogram, and its share of rows with a value."""
+) -> Summing[tuple[Histograms, np.ndarray]]:
+    """The columns' histograms, and each one's share of rows with a value."""
     if not values.shape[1]:
-        return [], np.zeros(0)
+        none = np.zeros(0)
+        return Histograms(Bins(none.astype(int), none, none, none, none > 0), 0, 1), none
     columns = np.sort(values.T.astype(float), axis=1)  # NaN sorts last
     # The count past the last edge is that of missing values.
     below = np.array([np.append(own.searchsorted(_FIRST_EDGES), len(own)) for own in columns])
     total = yield from _sum_counts(np.diff(below), len(columns), _FIRST_SHARE)
     # Even without noise, one wild value among many should not set a column's scale.
     floor = max(_SIGNIFICANT * total.noise, 1.5 if expected_rows > 100 else 0.5)
-    histograms = []
-    for counts in total.values[:, :-1]:
-        kept = np.flatnonzero((counts >= floor) & _within_reach(counts, total.noise))
-        low, high = _FIRST_EDGES[kept], _FIRST_EDGES[kept + 1]
-        histograms.append(Histogram(low, high, counts[kept].astype(float), low == 0, floor))
-    missing = np.where(total.values[:, -1] >= floor, total.values[:, -1], 0)
-    found = np.array([histogram.rows.sum() for histogram in histograms])
-    present = found / np.maximum(found + missing, 1)
+    counts, missing = total.values[:, :-1].astype(float), total.values[:, -1]
+    column, kept = np.nonzero((counts >= floor) & _within_reach(counts, total.noise))
+    low, high = _FIRST_EDGES[kept], _FIRST_EDGES[kept + 1]
+    found = Histograms(Bins(column, low, high, counts[column, kept], low == 0), len(counts), floor)
+    present = found.rows / np.maximum(found.rows + np.where(missing >= floor, missing, 0), 1)
 
-    share = (1 - _FIRST_SHARE) / splits
     for _ in range(splits):
-        edges = [_split_edges(histogram, total.noise) for histogram in histograms]
-        own_counts = [
-            np.diff(column.searchsorted(parts))
-            for column, by_bin in zip(columns, edges, strict=True)
-            for parts in by_bin.values()
-        ]
-        if not own_counts:
+        parents, low, high = _parts(found, total.noise)
+        own_counts, runs = np.zeros(len(parents)), _runs(found.bins.column[parents])
+        if not runs:
             break
-        total = yield from _sum_counts(np.concatenate(own_counts), sum(map(bool, edges)), share)
-        summed = iter(np.split(total.values, np.cumsum([len(own) for own in own_counts])))
-        for number, by_bin in enumerate(edges):
-            splits_of = {place: (parts, next(summed)) for place, parts in by_bin.items()}
-            histograms[number] = _refined(histograms[number], splits_of, total.noise)
-    return histograms, present
+        for number, own in runs:
+            before = columns[number].searchsorted
+            own_counts[own] = before(high[own]) - before(low[own])
+        total = yield from _sum_counts(own_counts, len(runs), (1 - _FIRST_SHARE) / splits)
+        found = replace(found, bins=_refined(found.bins, parents, low, high, total))
+    return found, present
+
+
+def _runs(column: np.ndarray) -> list[tuple[int, slice]]:
+    """Each column that has bins, and where they are."""
+    starts = np.flatnonzero(np.diff(column, prepend=-1)).tolist()
+    return [(column[start], slice(start, end)) for start, end in pairwise([*starts, len(column)])]
 
 
 def _sum_counts(counts: np.ndarray, columns: int, share: float) -> Summing[Sum]:
@@ -117,49 +144,55 @@ def _sum_counts(counts: np.ndarray, columns: int, share: float) -> Summing[Sum]:
 def _within_reach(counts: np.ndarray, noise: float) -> np.ndarray:
     """The first histogram's bins that are not far larger than those which surely hold rows."""
     sizes = np.minimum(np.abs(_FIRST_EDGES[:-1]), np.abs(_FIRST_EDGES[1:]))
-    certain = counts >= min(_CERTAIN * noise, counts.max())
-    return sizes <= _MAX_REACH * (sizes[certain].max() or 1)
+    certain = counts >= np.minimum(_CERTAIN * noise, counts.max(axis=1, keepdims=True))
+    largest = (sizes * certain).max(axis=1, keepdims=True)
+    return sizes <= _MAX_REACH * np.where(largest > 0, largest, 1)
 
 
-def _significant(counts: np.ndarray, floor: float) -> np.ndarray:
-    """Bins that are full enough alone, or with their neighbours. A spike lends them little."""
-    capped = np.pad(np.minimum(counts, floor), _WINDOW // 2)
-    together = np.convolve(capped, np.ones(_WINDOW), "valid") >= floor * math.sqrt(_WINDOW)
-    return (counts >= floor) | (together & (counts > 0))
+def _parts(found: Histograms, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each part's bin and ends. A bin worth splitting gets parts that stand out from the noise."""
+    column, low, high, rows, _ = found.bins
+    usual_range = np.ptp(found.quantiles(np.array([0.05, 0.95])), axis=1)
+    wide = high - low > _MAX_BIN_WIDTH * usual_range[column]
+    wanted = ((found.shares > _MAX_BIN_SHARE) | wide) & (low != 0)  # zero has a bin of its own
+    most = np.minimum(_MAX_PARTS * found.shares, rows / max(_SIGNIFICANT * noise, 1e-9))
+    counts = wanted * 2 ** np.log2(most.clip(2)).astype(int)
+    parents = np.repeat(np.arange(len(counts)), counts)
+    place = np.arange(len(parents)) - (np.cumsum(counts) - counts)[parents]
+    # Each end is a few bits long, and the parts are a power of two, so nothing is rounded.
+    width = (high - low)[parents] / counts[parents]
+    return parents, low[parents] + place * width, low[parents] + (place + 1) * width
 
 
-def _split_edges(histogram: Histogram, noise: float) -> dict[int, np.ndarray]:
-    """For each bin worth splitting, parts that would each stand out from the noise."""
-    low, high, rows = histogram.low, histogram.high, histogram.rows
-    shares = rows / max(1, rows.sum())
-    parts = np.minimum(_MAX_PARTS * shares, rows / max(_SIGNIFICANT * noise, 1e-9)).clip(2)
-    wide = high - low > _MAX_BIN_WIDTH * np.ptp(histogram.quantiles(np.array([0.05, 0.95])))
-    wanted = ((shares > _MAX_BIN_SHARE) | wide) & (low != 0)  # zero has a bin of its own
-    return {
-        int(place): np.linspace(low[place], high[place], 1 + 2 ** int(math.log2(parts[place])))
-        for place in np.flatnonzero(wanted)
-    }
-
-
-def _refined(
-    old: Histogram, splits: dict[int, tuple[np.ndarray, np.ndarray]], noise: float
-) -> Histogram:
+def _refined(old: Bins, parents: np.ndarray, low: np.ndarray, high: np.ndarray, total: Sum) -> Bins:
     """Each split bin gives way to its parts, which share its rows."""
-    whole, new = np.ones(len(old.rows), bool), []
-    for place, (edges, counts) in splits.items():
-        kept = np.flatnonzero(_significant(counts, max(_SIGNIFICANT * noise, 0.5)))
-        if len(kept):
-            shares, whole[place] = counts[kept] / counts[kept].sum(dtype=float), False
-            point = shares > _POINT_SHARE
-            new.append((edges[kept], edges[kept + 1], old.rows[place] * shares, point))
-    new.append((old.low[whole], old.high[whole], old.rows[whole], old.point[whole]))
-    low, high, rows, point = map(np.concatenate, zip(*new, strict=True))
-    order = np.argsort(low)
-    return Histogram(low[order], high[order], rows[order], point[order], old.floor)
+    kept = _significant(total.values, parents, max(_SIGNIFICANT * total.noise, 0.5))
+    parents, counts = parents[kept], total.values[kept].astype(float)
+    in_parts = np.bincount(parents, counts, len(old.rows))
+    shares, whole = counts / in_parts[parents], np.flatnonzero(in_parts == 0)
+    rows = old.rows[parents] * shares
+    parts = Bins(old.column[parents], low[kept], high[kept], rows, shares > _POINT_SHARE)
+    both = Bins(*map(np.append, parts, old.only(whole)))
+    return both.only(np.argsort(np.append(parents, whole), kind="stable"))
 
 
-def _shortest_decimal(low: float, high: float) -> float:
-    """The number with the fewest digits in a bin, since that is what people record."""
-    middle = (low + high) / 2
-    candidates = (float(f"{near:.{digits}g}") for digits in range(1, 18) for near in (low, middle))
-    return next((number for number in candidates if low <= number < high), low)
+def _significant(counts: np.ndarray, parents: np.ndarray, floor: float) -> np.ndarray:
+    """Parts that are full enough alone, or with their neighbours. A spike lends them little."""
+    places = np.arange(len(counts)) + _WINDOW // 2 * parents  # gaps keep the bins apart
+    capped = np.bincount(places, np.minimum(counts, floor))
+    together = np.convolve(capped, np.ones(_WINDOW))[places + _WINDOW // 2]
+    return (counts >= floor) | ((together >= floor * math.sqrt(_WINDOW)) & (counts > 0))
+
+
+def _shortest_decimals(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The number with the fewest digits in each bin, since that is what people record."""
+    found, left = low.copy(), np.flatnonzero(low)
+    for digits, weight in product(range(_MAX_DIGITS), (0, 0.5)):
+        near = low[left] + weight * (high[left] - low[left])
+        decimals = digits - np.floor(np.log10(np.abs(near)))
+        # Powers of ten above one are exact, and their inverses are not.
+        up, down = 10 ** np.maximum(decimals, 0), 10 ** np.maximum(-decimals, 0)
+        rounded = np.rint(near * up / down) * down / up
+        fits = (low[left] <= rounded) & (rounded < high[left])
+        found[left[fits]], left = rounded[fits], left[~fits]
+    return found
