@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
+from scipy.special import ndtri
 
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind, clip_factors
 from dksvd.data.encoding import Encoding
@@ -14,10 +15,17 @@ from dksvd.engine.state import Census, State
 from dksvd.models.scaler import MIN_SIGNAL_COLUMNS, Moments, likely_scaling, with_warps
 from dksvd.steps import moments
 from dksvd.steps.quantiles import PRIVATE_SPLITS, SPLITS, as_quantiles, measure_histograms
+from dksvd.steps.relevance import QUARTILES, measure_relevance
 
 _SIGNAL_BATCH_SHARE = 0.25  # of the batch limit. Under --epsilon, more rows outweigh the noise.
 _CATEGORIES_SHARE = 0.2  # of the privacy budget
 _TRIAL_SHARE = 0.7  # for the moments of many columns, which may turn out to be no signal
+_RELEVANCE_SHARE = 0.1
+# In a signal, at least this share of the columns tells the classes apart. Between two digits it is
+# a seventh of the pixels or more, and it is a third if all columns matter to a random degree.
+_MIN_TELLING_SHARE = 0.12
+# Its quiet columns, with under this share of the mean variance, hold at most so much of the χ².
+_QUIET_VARIANCE, _MAX_QUIET_EVIDENCE = 0.1, 0.3
 _LENGTHS_SHARE, _UNIT_TOLERANCE = 0.03, 0.01  # the latter allows for half precision
 _MAX_NAMED = 20
 _ENCODED_SHARE = 0.3  # for an encoder's features, if there are other columns too
@@ -35,17 +43,22 @@ def describe_columns(site: Site, state: State, as_table: bool = False) -> Summin
     if may_be_signal and not site.job.epsilon:
         wanted = int(wanted * _SIGNAL_BATCH_SHARE)
     rate = min(1.0, wanted / census.counts.sum())
-    values = site.rows(state, "learning").sample(rate, state.step).features()
-    expected, share = census.learning.sum() * rate, 1.0
+    rows = site.rows(state, "learning").sample(rate, state.step)
+    values, expected, share = rows.features(), census.learning.sum() * rate, 1.0
     if may_be_signal and site.job.epsilon:
         share -= _LENGTHS_SHARE
         if (yield from spending(_LENGTHS_SHARE, _have_length_one(values, expected))):
             return state.having((yield from spending(share, measure_unit_rows(values, expected))))
     if may_be_signal:
         found = yield from spending(_TRIAL_SHARE, moments.measure(values, expected))
-        if encoding.columns.encoder or likely_scaling(found) != "standard":
-            return state.having(found)
         share -= _TRIAL_SHARE
+        if encoding.columns.encoder:
+            return state.having(found)
+        if likely_scaling(found) != "standard":
+            check = _classes_differ_as_signals(state, values, rows.labels, found)
+            if (yield from spending(_RELEVANCE_SHARE, check)):
+                return state.having(found)
+            share -= _RELEVANCE_SHARE
     splits = PRIVATE_SPLITS if site.job.epsilon else SPLITS
     return (yield from spending(share, _describe_table(state, values, expected, splits)))
 
@@ -74,6 +87,24 @@ def _describe_with_encoder(site: Site, state: State) -> Summing[State]:
         for name in ("mean", "std", "present")
     }
     return table.having(ordinary.replace(**joined, encoded=(start, end)))
+
+
+def _classes_differ_as_signals(
+    state: State, values: np.ndarray, labels: np.ndarray, found: Moments
+) -> Summing[bool]:
+    """A table's columns can be on one scale too. There a few of them, or quiet ones, tell all.
+
+    Dictionaries see each column in proportion to its variance, so they would miss those.
+    """
+    learned = state[Census].learned
+    if learned.sum() < 2 or state.encoding.columns.image_shape:
+        return True
+    quartiles = found.mean[:, None] + found.std[:, None] * ndtri(QUARTILES)
+    relevance = yield from measure_relevance(values, labels, learned, quartiles)
+    evidence, weights = relevance.evidence, found.std**2 / (found.std**2).sum()
+    quiet = relevance.significant & (weights < _QUIET_VARIANCE * weights.mean())
+    spread = (weights @ evidence) ** 2 >= _MIN_TELLING_SHARE * (weights @ evidence**2)
+    return bool(spread and evidence[quiet].sum() <= _MAX_QUIET_EVIDENCE * evidence.sum())
 
 
 def _have_length_one(values: np.ndarray, rows: float) -> Summing[bool]:
