@@ -21,9 +21,10 @@ _SIGNAL_BATCH_SHARE = 0.25  # of the batch limit. Under --epsilon, more rows out
 _CATEGORIES_SHARE = 0.2  # of the privacy budget
 _TRIAL_SHARE = 0.7  # for the moments of many columns, which may turn out to be no signal
 _RELEVANCE_SHARE = 0.1
+_CLEAR_EVIDENCE = 16  # in χ², which is four standard errors
 # In a signal, at least this share of the columns tells the classes apart. Between two digits it is
-# a seventh of the pixels or more, and it is a third if all columns matter to a random degree.
-_MIN_TELLING_SHARE = 0.12
+# a fifth of the pixels or more, and it is a third if all columns matter to a random degree.
+_MIN_TELLING_SHARE = 0.15
 # Its quiet columns, with under this share of the mean variance, hold at most so much of the χ².
 _QUIET_VARIANCE, _MAX_QUIET_EVIDENCE = 0.1, 0.3
 _LENGTHS_SHARE, _UNIT_TOLERANCE = 0.03, 0.01  # the latter allows for half precision
@@ -100,11 +101,11 @@ def _classes_differ_as_signals(
     if learned.sum() < 2 or state.encoding.columns.image_shape:
         return True
     quartiles = found.mean[:, None] + found.std[:, None] * ndtri(QUARTILES)
-    relevance = yield from measure_relevance(values, labels, learned, quartiles)
-    evidence, weights = relevance.evidence, found.std**2 / (found.std**2).sum()
-    quiet = relevance.significant & (weights < _QUIET_VARIANCE * weights.mean())
-    spread = (weights @ evidence) ** 2 >= _MIN_TELLING_SHARE * (weights @ evidence**2)
-    return bool(spread and evidence[quiet].sum() <= _MAX_QUIET_EVIDENCE * evidence.sum())
+    evidence = yield from measure_relevance(values, labels, learned, quartiles)
+    clear, weights = evidence > _CLEAR_EVIDENCE, found.std**2 / (found.std**2).sum()
+    few = (weights @ evidence) ** 2 < _MIN_TELLING_SHARE * (weights @ evidence**2)
+    quiet = evidence[clear & (weights < _QUIET_VARIANCE * weights.mean())].sum()
+    return not (clear.any() and (few or quiet > _MAX_QUIET_EVIDENCE * evidence.sum()))
 
 
 def _have_length_one(values: np.ndarray, rows: float) -> Summing[bool]:

@@ -1,10 +1,9 @@
 """How much each column alone says about the class: Pearson's χ² test, on noisy counts."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import gammaln, softmax
 
 from dksvd.aggregation.contribution import Contribution, Kind, Sum
 from dksvd.engine.stage import Summing
@@ -12,20 +11,17 @@ from dksvd.engine.stage import Summing
 QUARTILES = 0.25, 0.5, 0.75
 _BINS = 6  # four between the quartiles, one for zero, which often means absent, and one for gaps
 _MAX_GROUPS = 8  # more classes than this share their counts
-_FALSE_ALARMS = 0.01  # the chance that any of the columns is significant by luck
-
-
-@dataclass(frozen=True)
-class Relevance:
-    significant: np.ndarray
-    # Each column's χ² beyond chance. Those that are not significant all get their mean.
-    evidence: np.ndarray
+_EVIDENCE_GRID, _EM_STEPS = np.append(0, 2.0 ** np.arange(-2, 16, 0.5)), 100
+_MIN_STATISTIC = 0.01  # a constant column has none, and no logarithm
 
 
 def measure_relevance(
     values: np.ndarray, labels: np.ndarray, learned: np.ndarray, quartiles: np.ndarray
-) -> Summing[Relevance]:
-    """Of (rows, columns), with NaN where missing. quartiles is (columns, 3)."""
+) -> Summing[np.ndarray]:
+    """Each column's evidence: how far its χ² truly exceeds that of a column which says nothing.
+
+    values is (rows, columns), with NaN where missing, and quartiles is (columns, 3).
+    """
     width, groups = values.shape[1], min(_MAX_GROUPS, learned.sum())
     bins = sum((values > edge).view(np.uint8) for edge in quartiles.T.astype(values.dtype))
     bins = np.where(values == 0, np.uint8(_BINS - 2), bins)
@@ -36,12 +32,24 @@ def measure_relevance(
         cells = bins[group == number] + _BINS * np.arange(width)
         counts[:, number] = np.bincount(cells.ravel(), minlength=width * _BINS).reshape(width, -1)
     total = yield Contribution(Kind.HISTOGRAMS, counts, math.sqrt(width), min_noise=1)
-
     statistic, freedom = _chi_square(total)
-    significant = chdtrc(np.maximum(freedom, groups - 1), statistic) < _FALSE_ALARMS / width
-    excess = statistic - freedom
-    usual = max(0, excess[~significant].sum()) / max(1, (~significant).sum())
-    return Relevance(significant, np.where(significant, excess, usual))
+    return _shrunk(statistic, np.maximum(freedom, groups - 1))
+
+
+def _shrunk(statistic: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Posterior means by empirical Bayes, since some of many columns look telling by luck.
+
+    The evidence is a χ²'s noncentrality. Its prior is fitted to all the columns, by expectation
+    maximisation, with a gamma distribution of the same mean and variance as the likelihood.
+    """
+    means = freedom[:, None] + _EVIDENCE_GRID
+    rates = means / (2 * (means + _EVIDENCE_GRID))
+    shapes, scaled = means * rates, np.maximum(statistic, _MIN_STATISTIC)[:, None] * rates
+    likelihoods = softmax(shapes * np.log(scaled) - scaled - gammaln(shapes), axis=1)
+    prior = np.ones(len(_EVIDENCE_GRID))
+    for _ in range(_EM_STEPS):
+        prior *= (likelihoods / (likelihoods @ prior)[:, None]).mean(axis=0)
+    return likelihoods @ (prior * _EVIDENCE_GRID) / (likelihoods @ prior)
 
 
 def _chi_square(total: Sum) -> tuple[np.ndarray, np.ndarray]:

@@ -24,7 +24,9 @@ from dksvd.methods.tabular.newton import (
 )
 from dksvd.methods.tabular.odds import odds_stage
 from dksvd.methods.tabular.outputs import Outputs
+from dksvd.methods.tabular.ranking import Ranking, ranking_stage
 from dksvd.methods.tabular.weighing import weighing_stages
+from dksvd.models.basis import PiecewiseLinear
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.quantiles import Quantiles
 
@@ -112,7 +114,8 @@ def logistic_stages(job: Job, state: State, steps: int | None = None) -> list[St
     """They leave a LinearClassifier that is fitted to the training rows."""
     counting = replace(columns.STAGE, repeats=int(state.get(Quantiles) is not None))
     start = local_stage("basis", partial(_start_curved, job))
-    return [counting, start, _fitting(_lasting(_schedule(job, state), steps), "train")]
+    fitting = _fitting(_lasting(_schedule(job, state), steps), "train")
+    return [counting, ranking_stage(job, state), start, fitting]
 
 
 def refitting_stage(job: Job, state: State) -> Stage:
@@ -166,6 +169,9 @@ def _start_straight(state: State) -> State:
 def _start(state: State, design: Design, by_role: dict[Role, float]) -> State:
     """The model that gives every row the classes' shares."""
     outputs, penalties = Outputs(state[Census]), np.array([by_role[own] for own in design.roles])
+    if (ranking := state.get(Ranking)) and isinstance(basis := design.extractor, PiecewiseLinear):
+        factors = np.maximum(1, ranking.precisions[basis.source] / by_role[Role.LINE])
+        penalties *= np.where(design.roles == Role.CONSTANT, 1, factors)
     model = LinearClassifier(
         extractor=design.extractor,
         weights=outputs.for_all_classes(np.zeros((len(penalties), len(outputs)))),

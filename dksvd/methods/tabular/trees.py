@@ -20,6 +20,7 @@ from dksvd.methods.tabular import columns
 from dksvd.methods.tabular.boosting import MAX_BATCH_ROWS, Growing, Schedule, boost, scores_of
 from dksvd.methods.tabular.logistic import logistic_bytes, logistic_stages, refitting_stage
 from dksvd.methods.tabular.outputs import Outputs
+from dksvd.methods.tabular.ranking import Ranking
 from dksvd.methods.tabular.weighing import weighing_stages
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.quantiles import Quantiles
@@ -156,11 +157,12 @@ def _start(job: Job, state: State) -> State:
         leaves=np.zeros((0, 2**depth, linear.classes), np.float32),
         intercept=(1 - linear_weight) * linear.intercept,
     )
+    ranking, sources = state.get(Ranking), [column.source for column in bins.columns]
     growing = Growing(
         columns=tested,
         right=right,
         gains=np.zeros((bins.width, bins.sizes.max())),
-        merits=np.zeros(bins.width),
+        merits=ranking.evidence[sources] if ranking else np.zeros(bins.width),
         linear_weight=linear_weight,
     )
     return state.having(trees, growing, Checks())
