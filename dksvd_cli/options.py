@@ -1,8 +1,7 @@
 """Options that commands share. Each comes from a pydantic field, so it is described only once."""
 
 import argparse
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -124,21 +123,6 @@ def read_site(path: Location, test: Location | None, reading: Reading) -> SiteTa
 
     table = read_table(path, reading)
     return table, read_table(test, reading, "test") if test else read_own_test(path, reading)
-
-
-def require_writable(out: Path, inputs: Iterable[Location] = ()) -> None:
-    """Before the work, not after it."""
-    folder = out.resolve().parent
-    if out.exists() and not out.is_file():
-        raise DksvdError(f"--out {out} is not a file: give a file's name")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise DksvdError(f"--out {out}: there is no folder {folder} to write in")
-    paths = (Path(str(given).removeprefix("sqlite:///")) for given in inputs)
-    for path in filter(os.path.exists, paths):
-        if out.exists() and out.samefile(path):
-            raise DksvdError(f"--out {out} is also an input, which it would replace")
-        if out.resolve().is_relative_to(path.resolve()):
-            raise DksvdError(f"--out {out} is inside {path}, all of whose files are read as data")
 
 
 def reading_for(model: "Model", args: argparse.Namespace) -> Reading:

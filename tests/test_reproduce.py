@@ -7,6 +7,7 @@ from PIL import Image
 
 from dksvd_cli.commands import reproduce
 from dksvd_cli.main import main
+from dksvd_cli.out_files import RESULTS, require_writable
 from dksvd_cli.paper.digits import downsampled, fetch_digits, read_digits
 from dksvd_cli.paper.distances import distance
 from dksvd_cli.paper.fold import make_folds
@@ -46,6 +47,7 @@ def test_it_writes_the_figure_and_its_numbers(data, tmp_path, capsys):
     results = json.loads(capsys.readouterr().out)
     assert results == json.loads((out / "results.json").read_text())
     assert results["rows"] == TINY.rows
+    require_writable(out / "results.json", RESULTS)  # so the command can be run again
     for panel in "abc":
         with Image.open(out / f"fig2{panel}.png") as plot:
             assert np.asarray(plot).std() > 0

@@ -7,6 +7,7 @@ from dksvd.base.storage import write_atomically
 from dksvd.pipeline.studies import make_any_job
 from dksvd.report.cohort import cohort_csv, cohort_page, cohort_rows, legend, remarks
 from dksvd_cli import options
+from dksvd_cli.out_files import COHORT, require_writable
 from dksvd_cli.output import progress_bar, say, show, table_lines
 from dksvd_cli.site_files import OWN_CODES, read_sites
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if out:
         if out.suffix.lower() not in _WRITERS:
             raise DksvdError(f"--out {out} must end in one of {', '.join(_WRITERS)}")
-        options.require_writable(out, args.files)
+        require_writable(out, COHORT, args.files)
     sites: Sites = args.files[0]
     if len(args.files) > 1 or not options.is_member_folder(args.files[0], args):
         sites = read_sites(args, job)

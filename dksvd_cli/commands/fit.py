@@ -6,6 +6,7 @@ from dksvd.methods import make_job
 from dksvd.pipeline.warm_up import warm_up
 from dksvd.simulation.federation import fit
 from dksvd_cli import options
+from dksvd_cli.out_files import MODEL, require_writable
 from dksvd_cli.output import progress_bar
 from dksvd_cli.summaries import show_training
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings, reading = options.job_settings(args), options.reading_of(args)
     job = make_job(**{"protection": "default" if "epsilon" in settings else "none"} | settings)
-    options.require_writable(args.out, [args.file, args.test or args.file])
+    require_writable(args.out, MODEL, [args.file, args.test or args.file])
     table, test = options.read_site(args.file, args.test, reading)
     warm_up()
     began = time.perf_counter()

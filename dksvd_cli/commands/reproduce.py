@@ -3,7 +3,7 @@ from pathlib import Path
 
 from dksvd.base.errors import DksvdError
 from dksvd.base.storage import write_atomically
-from dksvd_cli.options import require_writable
+from dksvd_cli.out_files import RESULTS, require_writable
 from dksvd_cli.output import say, show
 from dksvd_cli.paper.setting import FULL, QUICK
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         raise DksvdError(f"--out {args.out} is a file: give a folder's name")
     args.out.mkdir(parents=True, exist_ok=True)
     numbers = args.out / "results.json"
-    require_writable(numbers)
+    require_writable(numbers, RESULTS)
     if args.data is None:
         say("Fetching MNIST from OpenML")
     x, y = read_digits(args.data) if args.data else fetch_digits()

@@ -8,6 +8,7 @@ from dksvd.simulation.comparison import compare_figures
 from dksvd.simulation.federation import LocalFederation
 from dksvd_cli import options
 from dksvd_cli.cluster import local_daemons
+from dksvd_cli.out_files import MODEL, require_writable
 from dksvd_cli.output import progress_bar, say
 from dksvd_cli.site_files import add_site_file_options, common_codes, load_sites
 from dksvd_cli.summaries import show_training
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     job = make_job(**options.job_settings(args))
     if args.compare and job.cross_validated:
         raise DksvdError("--compare needs test rows, which a cross-validation does not set aside")
-    options.require_writable(args.out, args.files)
+    require_writable(args.out, MODEL, args.files)
     sites = load_sites(args, job)
     # Made for daemons too: it finds faults in the files at once, and may quote them.
     federation = LocalFederation(sites, job, _tell)

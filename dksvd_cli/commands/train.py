@@ -3,6 +3,7 @@ from pathlib import Path
 
 from coordinator.training import train
 from dksvd_cli import options
+from dksvd_cli.out_files import MODEL, require_writable
 from dksvd_cli.output import progress_bar, say
 from dksvd_cli.summaries import show_training
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.out:
-        options.require_writable(args.out)
+        require_writable(args.out, MODEL)
     with progress_bar() as on_progress:
         outcome = train(
             args.folder,

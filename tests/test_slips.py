@@ -1,0 +1,60 @@
+"""A hurried user's slips destroy nothing, and each is named."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dksvd_cli.main import main
+from tests.samples import clinic
+
+SITES = "north.csv east.csv south.csv"
+JOB = "--label=outcome --method=logistic --iterations=2"
+FIT, SIMULATE = f"fit north.csv {JOB}", f"simulate --in-process {JOB}"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command among three sites' files, checks its status, and returns all that it said."""
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(SITES.split()):
+        clinic(seed).to_csv(name, index=False)
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command", "out"),
+    [
+        (FIT, "out"),
+        (f"{SIMULATE} {SITES}", "out"),
+        ("predict m north.csv", "out.csv"),
+        ("predict m north.csv --id=age --explain", "out.csv"),
+        ("report m", "out.html"),
+        *((f"describe {SITES} --label=outcome", f"out.{end}") for end in ("csv", "html", "json")),
+    ],
+)
+def test_out_replaces_only_an_empty_file_or_the_commands_own(run, command, out):
+    run(f"{FIT} --out=m")
+    shutil.copy("east.csv", out)
+    assert f"would replace {out}" in run(f"{command} --out={out}", 1)
+    assert Path(out).read_bytes() == Path("east.csv").read_bytes()
+    Path(out).write_bytes(b"")
+    run(f"{command} --out={out}")
+    run(f"{command} --out={out}")
+
+
+def test_out_spares_a_key_and_anothers_results_before_any_work(run):
+    run("provision --out=all")
+    assert "not a model" in run("train all/coordinator --out=all/coordinator/tls.key", 1)
+    Path("results.json").write_text("{}")
+    assert "would replace results.json" in run("reproduce --data=absent.npz --out=.", 1)
+
+
+def test_a_model_of_the_first_release_may_be_replaced(run):
+    shutil.copy(Path(__file__).with_name("stored") / "1/table.dksvd", "m")
+    run(f"{FIT} --out=m")
