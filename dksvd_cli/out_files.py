@@ -10,6 +10,9 @@ from dksvd.base.errors import DksvdError
 from dksvd.files.locations import Location
 
 _START_BYTES = 2**20
+_FORMATS = re.compile(
+    r"\.(csv|tsv|html?|pdf|docx?|md|png|xls[xm]?|ods|parquet|pq|json|npz|gz|zip)", re.IGNORECASE
+)
 
 
 class Kind(NamedTuple):
@@ -53,3 +56,10 @@ def require_writable(out: Path, kind: Kind, inputs: Iterable[Location] = ()) -> 
                 f"--out would replace {out}, which is not {kind.name}: "
                 "give another name, or delete that file first"
             )
+
+
+def require_format(out: Path, *suffixes: str) -> None:
+    """Any name will do, unless it promises another format than the one that is written."""
+    if _FORMATS.fullmatch(out.suffix) and out.suffix.lower() not in suffixes:
+        written = suffixes[0].removeprefix(".").upper()
+        raise DksvdError(f"--out {out}: only {written} is written, so end it in {suffixes[0]}")

@@ -58,3 +58,10 @@ def test_out_spares_a_key_and_anothers_results_before_any_work(run):
 def test_a_model_of_the_first_release_may_be_replaced(run):
     shutil.copy(Path(__file__).with_name("stored") / "1/table.dksvd", "m")
     run(f"{FIT} --out=m")
+
+
+def test_out_may_not_promise_another_format(run):
+    run(f"{FIT} --out=m")
+    assert "only CSV" in run("predict m north.csv --out=p.XLSX", 1)
+    assert "only HTML" in run("report m --out=r.pdf", 1)
+    run("predict m north.csv --out=p.2024")

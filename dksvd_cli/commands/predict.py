@@ -16,7 +16,7 @@ from dksvd.models.drift import Drift
 from dksvd.pipeline.model import load_model
 from dksvd.report.text import counted
 from dksvd_cli import options
-from dksvd_cli.out_files import PREDICTIONS, require_writable
+from dksvd_cli.out_files import PREDICTIONS, require_format, require_writable
 from dksvd_cli.output import show
 
 _REASONS = 3
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_writable(args.out, PREDICTIONS, [args.model, args.file])
+    require_format(args.out, ".csv")
     model, rows = load_model(args.model), 0
     classes, reading = np.array(model.encoding.classes), options.reading_for(model, args)
     decide = decision_rule(model.encoding.classes, args.threshold)

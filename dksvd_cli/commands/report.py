@@ -4,7 +4,7 @@ from pathlib import Path
 from dksvd.base.storage import write_atomically
 from dksvd.pipeline.model import load_model
 from dksvd.report.page import render
-from dksvd_cli.out_files import REPORT, require_writable
+from dksvd_cli.out_files import REPORT, require_format, require_writable
 from dksvd_cli.output import show
 
 
@@ -15,5 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require_writable(args.out, REPORT, [args.model])
+    require_format(args.out, ".html", ".htm")
     write_atomically(args.out, render(load_model(args.model), args.model.name))
     show(args.json, {"report": str(args.out)}, [f"The report is in {args.out}."])
