@@ -2,22 +2,24 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from dksvd.base.errors import DksvdError
+from dksvd.base.errors import DksvdError, quoted
 from dksvd.base.limits import MAX_SITES
 from dksvd.data.columns import column_texts, find_column
 from dksvd.data.partition import PARTITIONS, partition
 from dksvd.data.schema import Schema
-from dksvd.data.table import SiteTables, Table, Written
+from dksvd.data.table import SiteTables, Table, Written, value_key
 from dksvd.engine.job import Job
 from dksvd.engine.offers import label_column
 from dksvd.files.locations import short_name
 from dksvd.pki.roster import AUTHORITY, COORDINATOR
 from dksvd_cli.options import add_job_options, add_reading_options, read_site, reading_of
+from dksvd_cli.output import say
 
 DEFAULT_SITES = 3
 OWN_CODES = "--missing FILE:COLUMN=CODE declares a code for one of the files alone."
@@ -52,7 +54,23 @@ def read_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
         reading = reading_of(args, missing=own)
         table, test = read_site(path, None, reading)
         sites[name] = _for_job(table, job), test
+    warn_of_unused_renames(job, sites.values())
     return sites
+
+
+def warn_of_unused_renames(job: Job, sites: Iterable[SiteTables]) -> None:
+    """This is no error, since one job may serve files that each lack some of its labels."""
+    if not job.label_map:
+        return
+    held: dict[str, str] = {}
+    for table in (table for own in sites for table in own if table is not None):
+        if label := find_column(table, job.label or table.label or ""):
+            held |= {value_key(value): value for value in column_texts(table, label).values}
+    if held and (unused := [old for old in job.label_map if value_key(old) not in held]):
+        say(
+            f"Warning: --label-map renames {quoted(unused)}, which no row has. "
+            f"The labels are {quoted(sorted(held.values()))}."
+        )
 
 
 def _for_job(table: Table, job: Job) -> Table:

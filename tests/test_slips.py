@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from coordinator import simulate
 from dksvd_cli.main import main
 from tests.samples import clinic
 
@@ -65,3 +66,16 @@ def test_out_may_not_promise_another_format(run):
     assert "only CSV" in run("predict m north.csv --out=p.XLSX", 1)
     assert "only HTML" in run("report m --out=r.pdf", 1)
     run("predict m north.csv --out=p.2024")
+
+
+@pytest.mark.parametrize("command", [FIT, f"{SIMULATE} {SITES}"])
+def test_a_label_to_rename_that_no_file_has_is_named(run, command):
+    said = run(f"{command} --out=m --label-map=Bening=Malignant")
+    assert "'Bening', which no row has. The labels are 'Benign', 'Malignant'." in said
+    assert "--label-map" not in run(f"{command} --out=m --label-map=BENIGN=well")
+
+
+def test_the_sites_note_a_renaming_that_made_no_class():
+    job = {"label": "outcome", "method": "logistic", "label_map": "Bening=well,Malignant=ill"}
+    model = simulate([clinic(seed) for seed in range(3)], **job)
+    assert any("made no class of 'Bening'," in note for note in model.notes)

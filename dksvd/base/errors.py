@@ -1,5 +1,9 @@
 """The errors that users are meant to read."""
 
+from collections.abc import Sequence
+
+_MAX_QUOTED = 20
+
 
 class DksvdError(ValueError):
     """A fault with a cause that the user can act on. The text may quote local data."""
@@ -7,3 +11,8 @@ class DksvdError(ValueError):
 
 class Refusal(DksvdError):
     """An error whose text holds no data value. No other text may be sent to a peer."""
+
+
+def quoted(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:_MAX_QUOTED])) + ", …" * (len(names) > _MAX_QUOTED)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
-from dksvd.base.errors import DksvdError
+from dksvd.base.errors import DksvdError, quoted
 from dksvd.base.records import explain
 from dksvd.data.encoder import MAX_SIDE, Encoder
 from dksvd.data.encoding import Encoding
@@ -139,6 +139,5 @@ def pop_encoder_options(settings: dict[str, Any]) -> Reading | None:
 def place_of(column: str, names: Sequence[str], source: str) -> int:
     if (place := find_place(names, column)) is not None:
         return place
-    named = [name for name in names if name]
-    shown = ", ".join(map(repr, named[:20])) + ", …" * (len(named) > 20)
+    shown = quoted([name for name in names if name])
     raise DksvdError(f"{source} has no column {column!r}. Its columns are {shown}.")

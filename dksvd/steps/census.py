@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dksvd.aggregation.contribution import MIN_SUPPORT, Contribution, Kind
-from dksvd.base.errors import Refusal
+from dksvd.base.errors import Refusal, quoted
 from dksvd.data.encoding import MISSING, OTHER, UNKNOWN
 from dksvd.data.table import value_key
 from dksvd.engine.groups import Groups
@@ -80,6 +80,13 @@ def count_rows(site: Site, state: State) -> Summing[State]:
             f"The sites agreed on {len(classes)} classes. If there is another with under about "
             f"{MIN_SUPPORT + 5 * total.noise:.0f} rows, it is left out and only its own site is "
             "told; list it with --classes to keep it."
+        )
+    # No job may ask whether a label occurs, so this goes only by the classes that were agreed on.
+    agreed = set(map(value_key, classes))
+    lost = [old for old, new in job.label_map.items() if value_key(new) not in agreed]
+    if lost and not job.classes:
+        state = state.noting(
+            f"--label-map made no class of {quoted(lost)}, which few rows or none have."
         )
     rare = [name for name, kept in zip(classes, learned, strict=False) if not kept]
     if rare and job.LEARNS:

@@ -8,6 +8,7 @@ from dksvd.simulation.federation import fit
 from dksvd_cli import options
 from dksvd_cli.out_files import MODEL, require_writable
 from dksvd_cli.output import progress_bar
+from dksvd_cli.site_files import warn_of_unused_renames
 from dksvd_cli.summaries import show_training
 
 
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     job = make_job(**{"protection": "default" if "epsilon" in settings else "none"} | settings)
     require_writable(args.out, MODEL, [args.file, args.test or args.file])
     table, test = options.read_site(args.file, args.test, reading)
+    warn_of_unused_renames(job, [(table, test)])
     warm_up()
     began = time.perf_counter()
     with progress_bar() as on_progress:
