@@ -1,6 +1,7 @@
 """Several files as sites, or one file divided among sites: what simulate and audit start from."""
 
 import argparse
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from dksvd.data.schema import Schema
 from dksvd.data.table import SiteTables, Table, Written, value_key
 from dksvd.engine.job import Job
 from dksvd.engine.offers import label_column
-from dksvd.files.locations import short_name
+from dksvd.files.locations import is_url, short_name
 from dksvd.pki.roster import AUTHORITY, COORDINATOR
 from dksvd_cli.options import add_job_options, add_reading_options, read_site, reading_of
 from dksvd_cli.output import say
@@ -48,6 +49,10 @@ def load_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
 
 def read_sites(args: argparse.Namespace, job: Job) -> dict[str, SiteTables]:
     """One for each file."""
+    places = [path if is_url(path) else os.path.realpath(path) for path in args.files]
+    for path, place in zip(args.files, places, strict=True):
+        if places.count(place) > 1:
+            raise DksvdError(f"{short_name(path)} is given twice, but each site needs its own rows")
     sites = {}
     for name, path in zip(_site_names(args.files), args.files, strict=True):
         own = [code for files, code in _codes(args) if not files or path in files]

@@ -79,3 +79,7 @@ def test_the_sites_note_a_renaming_that_made_no_class():
     job = {"label": "outcome", "method": "logistic", "label_map": "Bening=well,Malignant=ill"}
     model = simulate([clinic(seed) for seed in range(3)], **job)
     assert any("made no class of 'Bening'," in note for note in model.notes)
+
+
+def test_one_file_is_not_two_sites(run):
+    assert "east.csv is given twice" in run(f"{SIMULATE} {SITES} ./east.csv --out=m", 1)
