@@ -83,3 +83,8 @@ def test_the_sites_note_a_renaming_that_made_no_class():
 
 def test_one_file_is_not_two_sites(run):
     assert "east.csv is given twice" in run(f"{SIMULATE} {SITES} ./east.csv --out=m", 1)
+
+
+def test_a_misspelt_class_is_named(run):
+    said = run(f"{SIMULATE} {SITES} --out=m --classes=Benign,Malignent", 1)
+    assert "Few or none have 'Malignent': check --classes" in said

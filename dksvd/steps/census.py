@@ -62,9 +62,12 @@ def count_rows(site: Site, state: State) -> Summing[State]:
             "named outside their site: check --label, or list the classes with --classes"
         )
     learned = counts >= (MIN_SUPPORT + 2 * total.noise if job.protected else 1)
+    rare = [name for name, kept in zip(classes, learned, strict=False) if not kept]
     if learned.sum() < min(2, len(counts)):
+        # A refusal holds no data value, so it names classes only if the job itself listed them.
         raise Refusal(
             f"there are too few {site.unit}s: at least two classes must have enough to learn from"
+            + f". Few or none have {quoted(rare)}: check --classes" * bool(job.classes and rare)
         )
     _check_weights(job, classes)
 
@@ -88,7 +91,6 @@ def count_rows(site: Site, state: State) -> Summing[State]:
         state = state.noting(
             f"--label-map made no class of {quoted(lost)}, which few rows or none have."
         )
-    rare = [name for name, kept in zip(classes, learned, strict=False) if not kept]
     if rare and job.LEARNS:
         state = state.noting(
             f"Too few rows to learn from, so never predicted: class {', '.join(rare)}."
