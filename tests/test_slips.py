@@ -88,3 +88,8 @@ def test_one_file_is_not_two_sites(run):
 def test_a_misspelt_class_is_named(run):
     said = run(f"{SIMULATE} {SITES} --out=m --classes=Benign,Malignent", 1)
     assert "Few or none have 'Malignent': check --classes" in said
+
+
+def test_simulate_says_that_real_sites_need_a_third(run):
+    assert "least_sites = 2" in run(f"{SIMULATE} north.csv east.csv --out=m")
+    assert "least_sites" not in run(f"{SIMULATE} {SITES} --out=m")

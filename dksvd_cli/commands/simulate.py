@@ -12,6 +12,7 @@ from dksvd_cli.out_files import MODEL, require_writable
 from dksvd_cli.output import progress_bar, say
 from dksvd_cli.site_files import add_site_file_options, common_codes, load_sites
 from dksvd_cli.summaries import show_training
+from site_server.policy import POLICY, Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,11 @@ def run(args: argparse.Namespace) -> None:
     sites = load_sites(args, job)
     # Made for daemons too: it finds faults in the files at once, and may quote them.
     federation = LocalFederation(sites, job, _tell)
+    if len(sites) < (least := Policy().least_sites):
+        say(
+            f"Real sites would refuse this job, as they need {least} to hide each one's sums. "
+            f"To opt in, each owner sets least_sites = {len(sites)} in {POLICY}."
+        )
     with progress_bar() as on_progress:
         if args.in_process:
             warm_up()
