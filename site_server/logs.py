@@ -6,12 +6,21 @@ import threading
 from datetime import UTC, datetime
 from pathlib import Path
 
-from dksvd.base.errors import DksvdError
+from dksvd.base.errors import DksvdError, Refusal
 from dksvd.base.storage import disk_access
 from dksvd.pki.roster import split_address
 
 log = logging.getLogger("dksvd.site")
 """For the owner alone. Unlike the audit log, it may quote the site's data."""
+
+
+def log_fault(event: str, error: BaseException) -> None:
+    """A fault that the owner can mend takes a sentence. Only a bug needs its traceback."""
+    cause = (error.__cause__ or error) if isinstance(error, Refusal) else error
+    if isinstance(cause, DksvdError | OSError):
+        log.error(event, extra={"fields": {"cause": str(cause)}})
+    else:
+        log.error(event, exc_info=error)
 
 
 def _line(fields: dict[str, object]) -> str:

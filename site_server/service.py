@@ -25,7 +25,7 @@ from dksvd.wire.v1.site_pb2_grpc import SiteServicer
 from site_server.attempt import Attempt, joined
 from site_server.host import Host
 from site_server.links import LinkFailure, Links
-from site_server.logs import log
+from site_server.logs import log, log_fault
 from site_server.watchdog import POLL_SECONDS, Reply, Stalled, require_responsive, watched
 
 
@@ -138,8 +138,8 @@ class SiteService(SiteServicer):
         try:
             caller = Identity.of(cast(list[bytes], context.auth_context()["x509_pem_cert"])[0])
             roster = self.host.folder.roster()
-        except Exception:
-            log.exception("cannot identify a caller")
+        except Exception as error:
+            log_fault("cannot identify a caller", error)
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "the site cannot read its roster")
         # The role follows from the name, so the authority cannot promote a pinned site.
         fitting = (caller.role == COORDINATOR) == (caller.name == COORDINATOR)
@@ -170,7 +170,7 @@ class SiteService(SiteServicer):
         else:
             text = "it met an unexpected error, which its own log has"
         if not isinstance(error, Refusal | Busy) or error.__cause__:
-            log.error("failure", exc_info=error)
+            log_fault("failure", error)
         with suppress(OSError):
             self.host.audit.record("interrupted" if cause else "refused", reason=text)
         return pb.Report(failure=pb.Failure(cause=cause, text=text))

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from coordinator import simulate
+from dksvd.base.errors import DksvdError
 from dksvd_cli.main import main
-from tests.samples import clinic
+from tests.samples import QUICK, clinic
 
 SITES = "north.csv east.csv south.csv"
 JOB = "--label=outcome --method=logistic --iterations=2"
@@ -93,3 +94,13 @@ def test_a_misspelt_class_is_named(run):
 def test_simulate_says_that_real_sites_need_a_third(run):
     assert "least_sites = 2" in run(f"{SIMULATE} north.csv east.csv --out=m")
     assert "least_sites" not in run(f"{SIMULATE} {SITES} --out=m")
+
+
+@pytest.mark.parametrize("name", ["policy.toml", "roster.toml"])
+def test_an_owners_slip_is_logged_without_a_traceback(federation, caplog, name):
+    (federation.root / "s1" / name).write_text("least_sights = ")
+    with pytest.raises(DksvdError):
+        federation.train(**QUICK, wait=0)
+    faults = [record for record in caplog.records if record.levelname == "ERROR"]
+    assert faults and not any(record.exc_info for record in faults)
+    assert f"{name} is not TOML" in faults[0].fields["cause"]
