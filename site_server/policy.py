@@ -9,7 +9,7 @@ from typing import Literal
 import tomli_w
 from pydantic import Field
 
-from dksvd.base.errors import DksvdError, Refusal
+from dksvd.base.errors import DksvdError, Refusal, quoted
 from dksvd.base.limits import MAX_ATOMS
 from dksvd.base.records import Record
 from dksvd.base.settings_files import read_settings
@@ -156,9 +156,13 @@ class Policy(Record):
         """The table without the columns that are not on offer."""
         if self.columns is None:
             return table
-        kept = {find_column(table, name) for name in self.columns}
-        if None in kept:
-            raise Refusal(f"`columns` in its {POLICY} lists a column that its file does not have")
+        found = {name: find_column(table, name) for name in self.columns}
+        if absent := [name for name, own in found.items() if own is None]:
+            raise Refusal(
+                f"`columns` in its {POLICY} lists a column that its file does not have; "
+                "its own log says which"
+            ) from DksvdError(f"`columns` lists {quoted(absent)}, which {table.source} lacks")
+        kept = set(found.values())
         kept |= {table.label, *table.features_of(kept)}
         places = [place for place, name in enumerate(table.number_names) if name in kept]
         return replace(

@@ -104,3 +104,11 @@ def test_an_owners_slip_is_logged_without_a_traceback(federation, caplog, name):
     faults = [record for record in caplog.records if record.levelname == "ERROR"]
     assert faults and not any(record.exc_info for record in faults)
     assert f"{name} is not TOML" in faults[0].fields["cause"]
+
+
+def test_a_misspelt_column_in_a_policy_is_named_to_its_owner_alone(federation, caplog):
+    federation.set_policy("s1", columns=["1", "wieght"])
+    with pytest.raises(DksvdError, match="its own log says which") as refusal:
+        federation.train(**QUICK)
+    assert "wieght" not in str(refusal.value) + str(federation.audit("s1"))
+    assert any("'wieght'" in str(getattr(record, "fields", "")) for record in caplog.records)
