@@ -73,13 +73,17 @@ class Journal(Record):
         return journal
 
     @staticmethod
+    def unfinished(folder: Path) -> "Journal | None":
+        """The training that --resume would go on with."""
+        try:
+            return Journal.load(folder)
+        except DksvdError:
+            return None
+
+    @staticmethod
     def require_no_training(folder: Path) -> None:
         """A site keeps only its latest run, so any other job would end an unfinished one."""
-        try:
-            step = Journal.load(folder).step
-        except DksvdError:
-            return
-        if step > MAX_FRUITLESS_STEPS:
+        if (earlier := Journal.unfinished(folder)) and earlier.step > MAX_FRUITLESS_STEPS:
             raise DksvdError(
                 "this job would end an unfinished training: finish that with `dksvd train "
                 f"--resume`, or give it up by deleting {folder / _FILE}"

@@ -45,6 +45,11 @@ def train(
                 raise DksvdError("the run began without --out, so the model stays at the sites")
         else:
             journal = Journal.begin(make_job(**settings), tuple(own.roster().members), model_copy)
+            if (earlier := Journal.unfinished(own.path)) and earlier.step > MAX_FRUITLESS_STEPS:
+                tell(
+                    f"Without --resume, this run replaces the unfinished run {earlier.run}, "
+                    f"which had reached step {earlier.step:,}."
+                )
         conductor = Conductor(own, journal, wait, on_progress, tell, one_machine=one_machine)
         Journal.set_aside_other_release(own.path, tell)
         try:

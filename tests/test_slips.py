@@ -1,6 +1,7 @@
 """A hurried user's slips destroy nothing, and each is named."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from coordinator import simulate
 from dksvd.base.errors import DksvdError
 from dksvd_cli.main import main
-from tests.samples import QUICK, clinic
+from tests.samples import QUICK, as_options, clinic
+from tests.test_recovery import at_step, interrupt
 
 SITES = "north.csv east.csv south.csv"
 JOB = "--label=outcome --method=logistic --iterations=2"
@@ -112,3 +114,16 @@ def test_a_misspelt_column_in_a_policy_is_named_to_its_owner_alone(federation, c
         federation.train(**QUICK)
     assert "wieght" not in str(refusal.value) + str(federation.audit("s1"))
     assert any("'wieght'" in str(getattr(record, "fields", "")) for record in caplog.records)
+
+
+def test_train_tells_of_a_run_that_can_be_resumed(run, federation, monkeypatch):
+    monkeypatch.setattr("coordinator.conductor.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(
+        "dksvd_cli.commands.train.progress_bar", lambda: nullcontext(at_step(7, interrupt))
+    )
+    train = " ".join(["train coordinator --out=m", *as_options(QUICK)])
+    said = run(train, 130)
+    assert "add --resume to the same command" in said and "replaces" not in said
+    assert "replaces the unfinished run" in run(train, 130)
+    monkeypatch.setattr("dksvd_cli.commands.train.progress_bar", lambda: nullcontext(print))
+    assert "replaces" not in run(f"{train} --resume")

@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+from coordinator.journal import Journal
 from coordinator.training import train
 from dksvd_cli import options
 from dksvd_cli.out_files import MODEL, require_writable
@@ -22,15 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.out:
         require_writable(args.out, MODEL)
-    with progress_bar() as on_progress:
-        outcome = train(
-            args.folder,
-            resume=args.resume,
-            model_copy=args.out is not None,
-            out=args.out,
-            wait=args.wait,
-            on_progress=on_progress,
-            tell=say,
-            **options.job_settings(args),
-        )
+    try:
+        with progress_bar() as on_progress:
+            outcome = train(
+                args.folder,
+                resume=args.resume,
+                model_copy=args.out is not None,
+                out=args.out,
+                wait=args.wait,
+                on_progress=on_progress,
+                tell=say,
+                **options.job_settings(args),
+            )
+    except KeyboardInterrupt:
+        if Journal.unfinished(args.folder):
+            say("The run is kept. To go on with it, add --resume to the same command.")
+        raise
     show_training(args, outcome, outcome.run)
