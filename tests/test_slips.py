@@ -127,3 +127,10 @@ def test_train_tells_of_a_run_that_can_be_resumed(run, federation, monkeypatch):
     assert "replaces the unfinished run" in run(train, 130)
     monkeypatch.setattr("dksvd_cli.commands.train.progress_bar", lambda: nullcontext(print))
     assert "replaces" not in run(f"{train} --resume")
+
+
+def test_evaluate_lists_the_labels_and_the_classes_if_none_match(run):
+    run(f"{FIT} --out=m")
+    clinic(5).assign(Outcome="B").to_csv("new.csv", index=False)
+    said = run("evaluate m new.csv", 1)
+    assert "the labels are 'B', and the classes are 'Benign', 'Malignant'" in said

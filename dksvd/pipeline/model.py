@@ -10,11 +10,11 @@ import numpy as np
 from pydantic import PrivateAttr, model_validator
 from scipy.special import softmax
 
-from dksvd.base.errors import DksvdError
+from dksvd.base.errors import DksvdError, quoted
 from dksvd.base.records import Record, digest
 from dksvd.base.storage import Migration, Stored
 from dksvd.data.alignment import align
-from dksvd.data.columns import find_column, missing_codes
+from dksvd.data.columns import column_texts, find_column, missing_codes
 from dksvd.data.encoding import MISSING, UNKNOWN, EncodedTable, Encoding
 from dksvd.data.table import Table, code_values, counterparts, is_number, value_key
 from dksvd.engine.state import Census, State
@@ -181,7 +181,11 @@ class Model(Stored, FittedClassifier):
         rows = scored([(labels[labels >= 0], logits[labels >= 0])])
         unknown = int((labels == UNKNOWN).sum())
         if (evaluation := exact_figures(self.encoding.classes, rows, unknown)) is None:
-            raise DksvdError(f"no label in {table.source} is one of the model's classes")
+            held = quoted(column_texts(table, column).values) or "none"
+            raise DksvdError(
+                f"no label in {table.source} is one of the model's classes: the labels are "
+                f"{held}, and the classes are {quoted(self.encoding.classes)}"
+            )
         return evaluation, int((labels == MISSING).sum()), unknown
 
     def drift(self, table: Table, so_far: Drift | None = None) -> Drift:
