@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from coordinator import simulate
+from dksvd import load_model
 from dksvd.base.errors import DksvdError
 from dksvd_cli.main import main
 from tests.samples import QUICK, as_options, clinic
@@ -134,3 +135,11 @@ def test_evaluate_lists_the_labels_and_the_classes_if_none_match(run):
     clinic(5).assign(Outcome="B").to_csv("new.csv", index=False)
     said = run("evaluate m new.csv", 1)
     assert "the labels are 'B', and the classes are 'Benign', 'Malignant'" in said
+
+
+def test_python_says_to_read_a_file_first(run):
+    run(f"{FIT} --out=m")
+    with pytest.raises(DksvdError, match=r"site1 must be rows, not a path.*read_csv"):
+        simulate(SITES.split(), label="outcome")
+    with pytest.raises(DksvdError, match=r"not a path.*read_csv"):
+        load_model("m").predict("north.csv")

@@ -1,6 +1,7 @@
 """What callers of the Python API give, as a Table. pandas is not imported."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,15 @@ from dksvd.files.reading import Reading
 from dksvd.files.source import Array, Source, checked_names, numbered
 
 NAME = "the data frame"
+NOT_A_PATH = "must be rows, not a path: read the file first, as with pandas.read_csv"
 
 
 def as_table(x: Any, y: Any, source: str = "x", allow_empty: bool = False) -> Table:
     """From an array or a data frame, and labels or None."""
     if hasattr(x, "columns"):
         return replace(table_from_frame(x, y), source=source)
+    if isinstance(x, str | Path):
+        raise DksvdError(f"{source} {NOT_A_PATH}")
     x = np.asarray(x)
     if not 2 <= x.ndim <= 4 or x.dtype.kind not in "biuf" or not (x.size or allow_empty):
         raise DksvdError(f"{source} must be rows or images of numbers, not {x.dtype} {x.shape}")

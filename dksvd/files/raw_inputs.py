@@ -1,5 +1,6 @@
 """Texts and images that callers of the Python API give, as a Table of their features."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from PIL import Image
 from dksvd.base.errors import DksvdError
 from dksvd.data.table import Table, Texts
 from dksvd.files.features import with_features
-from dksvd.files.frames import as_table, with_labels
+from dksvd.files.frames import NOT_A_PATH, as_table, with_labels
 from dksvd.files.gather import Gatherer
 from dksvd.files.image_folders import SUFFIXES
 from dksvd.files.reading import Reading
@@ -24,6 +25,8 @@ def as_encoded_table(x: Any, y: Any, reading: Reading, source: str = "x") -> Tab
     if isinstance(x, str | Path):
         if y is None and (not expected or expected.kind == "image") and is_images(x):
             return read_table(x, reading)
+        if os.path.isfile(x):  # noqa: PTH113  (Path.is_file raises for a long text)
+            raise DksvdError(f"{source} {NOT_A_PATH}")
         raise DksvdError(
             f"{source} must be a list, even of one text, or a folder of images without a y"
         )
