@@ -59,7 +59,10 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
             module.add_arguments(command)
             command.add_argument("--json", action="store_true", help="print one JSON object")
             command.set_defaults(run=module.run)
-    return parser.parse_args(words or ["--help"])
+    args, unknown = parser.parse_known_args(words or ["--help"])
+    if unknown:  # argparse would point to the help that lists only the commands.
+        commands.choices.get(words[0], parser).error(f"unrecognized arguments: {' '.join(unknown)}")
+    return args
 
 
 def main(words: Sequence[str] | None = None) -> int:

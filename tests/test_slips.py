@@ -143,3 +143,9 @@ def test_python_says_to_read_a_file_first(run):
         simulate(SITES.split(), label="outcome")
     with pytest.raises(DksvdError, match=r"not a path.*read_csv"):
         load_model("m").predict("north.csv")
+
+
+def test_an_unknown_option_points_to_the_commands_own_help(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "m", "--out=r.html", "--colour"])
+    assert "--colour (see dksvd report --help)" in capsys.readouterr().err
