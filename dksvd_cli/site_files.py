@@ -99,6 +99,11 @@ def _codes(args: argparse.Namespace) -> list[tuple[list[str], str]]:
             for path in args.files
             if code and prefix in (path, str(Path(path)), short_name(path), _stem(path))
         ]
+        # A column's name or a code may have a colon too, but hardly after a file's ending.
+        suffix = Path(prefix).suffix.lower()
+        if code and suffix and not files and any(p.lower().endswith(suffix) for p in args.files):
+            names = quoted([*map(short_name, args.files)])
+            raise DksvdError(f"--missing names the file {prefix!r}, but the files are {names}")
         codes.append((files, code if files else entry))
     return codes
 

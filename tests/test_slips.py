@@ -149,3 +149,9 @@ def test_an_unknown_option_points_to_the_commands_own_help(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["report", "m", "--out=r.html", "--colour"])
     assert "--colour (see dksvd report --help)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("entry", ["South.csv:dose=0", "suoth.csv:-99"])
+def test_a_missing_code_for_a_file_that_is_not_given_is_refused(run, entry):
+    said = run(f"{SIMULATE} {SITES} --out=m --missing={entry}", 1)
+    assert "but the files are 'north.csv', 'east.csv', 'south.csv'" in said
