@@ -32,6 +32,13 @@ _JOINED = {
 }  # may be repeated
 
 
+def _choices(name: str, field: Any) -> tuple[str, ...]:
+    """The words that an option takes, if it takes no others. Their case does not count."""
+    if name == "method":
+        return tuple(METHODS)
+    return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+
+
 def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, Any]) -> Any:
     group = parser.add_argument_group(title)
     for name, field in fields.items():
@@ -39,10 +46,8 @@ def _add_fields(parser: argparse.ArgumentParser, title: str, fields: dict[str, A
         details: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
         if bool in (field.annotation, *get_args(field.annotation)):
             details = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(field.annotation) is Literal:
-            details = {"choices": get_args(field.annotation), "type": str.lower}
-        elif name == "method":
-            details = {"choices": list(METHODS), "type": str.lower}
+        elif choices := _choices(name, field):
+            details = {"choices": choices, "type": str.lower}
         elif name in _JOINED or name in ("levels", "missing", "not_missing"):
             details["action"] = "append"
         words = f"{field.description}{default}".replace("%", "%%")
@@ -97,6 +102,9 @@ def job_settings(args: argparse.Namespace) -> dict[str, Any]:
     settings = {key.lower().replace("-", "_"): value for key, value in written.items()}
     if unknown := settings.keys() - job_fields().keys():
         raise DksvdError(f"{args.job}: {min(unknown)} is not one of a job's settings")
+    for name, value in settings.items():
+        if _choices(name, job_fields()[name]):
+            settings[name] = str(value).lower()
     return settings | _given(args, job_fields())
 
 

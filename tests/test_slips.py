@@ -155,3 +155,10 @@ def test_an_unknown_option_points_to_the_commands_own_help(capsys):
 def test_a_missing_code_for_a_file_that_is_not_given_is_refused(run, entry):
     said = run(f"{SIMULATE} {SITES} --out=m --missing={entry}", 1)
     assert "but the files are 'north.csv', 'east.csv', 'south.csv'" in said
+
+
+def test_a_job_file_may_capitalise_a_choice_as_the_command_line_may(run):
+    Path("job.toml").write_text('method = "Logistic"\nprotection = "NONE"\nlabel = "Outcome"\n')
+    run("fit north.csv --job=job.toml --out=m")
+    job = load_model("m").job
+    assert (job.method, job.protection, job.label) == ("logistic", "none", "Outcome")
