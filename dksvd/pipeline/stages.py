@@ -13,11 +13,21 @@ from dksvd.engine.stage import Stage, budgeted
 from dksvd.engine.state import Census, State
 from dksvd.engine.trainer import Planner, Trainer
 from dksvd.methods import Method
+from dksvd.models.quantiles import Quantiles
 from dksvd.models.scaler import Moments
 from dksvd.pipeline.folds import fold_stages
 from dksvd.pipeline.model import Model
 from dksvd.pipeline.validation import validation_stages
-from dksvd.steps import census, columns, consistency, evaluation, explaining, images, vocabulary
+from dksvd.steps import (
+    census,
+    columns,
+    consistency,
+    evaluation,
+    explaining,
+    images,
+    signals,
+    vocabulary,
+)
 
 # Shares of the privacy budget. The method gets what is left.
 _CLASS_NAMES, _CATEGORY_NAMES = 0.01, 0.05  # each column of text dilutes the latter
@@ -49,9 +59,7 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
     if state.get(Census) and images.wanted(job, encoding.columns):
         parts.append((_IMAGE_FEATURES, [images.STAGE]))
     elif state.get(Census):
-        encoder = encoding.columns.pretrained
-        one_sum = encoder and encoder.width == encoding.width
-        parts.append((_ENCODED_MOMENTS if one_sum else _MOMENTS, [columns.STAGE]))
+        parts += _describing_parts(state)
     if state.get(Moments):
         parts.append((_CONSISTENCY, [consistency.STAGE]))
         last = [(_EXPLANATION, [explaining.STAGE])] if explaining.wanted(state) else []
@@ -60,6 +68,17 @@ def plan_stages(job: Method, state: State) -> list[Stage]:
         parts += [(left, job.stages(state)), *last]
         parts.append((_test_share(job) or 1 - naming - counting, [test]))
     return budgeted(parts)
+
+
+def _describing_parts(state: State) -> list[tuple[float, list[Stage]]]:
+    """Columns that turn out to be no signal get a table's whole share as well."""
+    encoder = state.encoding.columns.pretrained
+    one_sum = encoder and encoder.width == state.encoding.width
+    table = (_ENCODED_MOMENTS if one_sum else _MOMENTS, [columns.STAGE])
+    if not signals.possible(state.encoding):
+        return [table]
+    is_signal = state.get(Moments) and not state.get(Quantiles)
+    return [(_MOMENTS, [signals.STAGE]), *([] if is_signal else [table])]
 
 
 def _names_share(job: Method, state: State) -> float:

@@ -42,7 +42,7 @@ class Description(Study):
         parts = [(_NAMES, [vocabulary.STAGE]), (_COUNTS, [census.STAGE])]
         agreed = state.encoding.columns
         if state.get(Census) and not (agreed.image_shape or agreed.encoder):
-            parts.append((_QUANTILES, [columns.TABLE_STAGE]))
+            parts.append((_QUANTILES, [columns.STAGE]))
         if state.get(Moments) and not self.epsilon:  # whose noise would raise false alarms
             parts.append((_CONSISTENCY, [consistency.STAGE]))
         return budgeted([*parts, (1 - sum(share for share, _ in parts), [cohort.STAGE])])
