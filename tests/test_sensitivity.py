@@ -212,6 +212,11 @@ def two_classes():
     return table.take(np.flatnonzero((table.texts["y"].codes < 2) | (np.arange(450) < ROWS_TRIED)))
 
 
+def wide_mixed_table():
+    x, y = blobs(200, 100)
+    return with_odd_rows(x * np.geomspace(1e-3, 1e3, 100), y)
+
+
 def embeddings():
     x, y = blobs(600, 64)
     return with_odd_rows(x / np.linalg.norm(x, axis=1, keepdims=True), y)
@@ -222,6 +227,7 @@ TABULAR_CASES = {
     "trees": (lambda: mixed_table(450), {"method": "trees", "iterations": 5}),
     "trees, two classes": (two_classes, {"method": "trees", "iterations": 5} | TWO),
     "trees, epsilon": (two_classes, {"method": "trees", "iterations": 5, "epsilon": 20} | TWO),
+    "ranked columns": (wide_mixed_table, {"method": "logistic", "iterations": 1}),
     "odds ratios": (
         two_classes,
         {"method": "logistic", "effects": "linear", "iterations": 1} | TWO,

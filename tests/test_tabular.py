@@ -16,6 +16,7 @@ from dksvd.methods.tabular.histograms import best_splits
 from dksvd.models.dictionary import DictionaryClassifier
 from dksvd.models.linear import LinearClassifier
 from dksvd.models.trees import BoostedTrees
+from dksvd.pipeline.model import load_model
 from dksvd.simulation.federation import LocalFederation, simulate
 from dksvd.sparse.dictionary import unit_rows
 from dksvd_cli.main import main
@@ -225,6 +226,19 @@ def test_predict_names_the_columns_that_moved_each_row(model, tmp_path):
         "age",
     ]
     assert (written["log_odds_1"] > 1).all()
+
+
+@pytest.mark.parametrize("tick", ["x", 1.0])
+def test_a_ticked_box_is_named_as_a_reason(tick, tmp_path):
+    random = np.random.default_rng(0)
+    ticked = random.random(2000) < 0.2
+    x = pd.DataFrame({"box": pd.Series([tick] * 2000).where(ticked), "idle": random.random(2000)})
+    y = random.random(2000) < np.where(ticked, 0.9, 0.1)
+    simulate(split(x, y, 3)).save(tmp_path / "model.dksvd")
+    model = load_model(tmp_path / "model.dksvd")
+    found = model.contributions(x)["box"]
+    assert (found[ticked] > 2).all() and np.allclose(found[~ticked], 0)
+    assert next(iter(model.explanation.importance)) == "box"
 
 
 @pytest.mark.parametrize("method", ["logistic", "trees", "refined"])

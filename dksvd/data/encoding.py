@@ -34,7 +34,7 @@ OTHER = "(other)"
 """The last category of a varied column. It stands for all values too rare to be named."""
 
 _MAX_LISTED = 60
-_IDENTIFIER = "left out, as nearly every value is different, like a name"
+_IDENTIFIER = "left out, as it has many values and no common ones, like a name"
 _RECORD_NUMBER = "left out as record numbers, whose integers never repeat (--keep uses them)"
 _UNNAMED = "left out, as too few rows share any one value for it to be named (--levels names them)"
 

@@ -1,7 +1,7 @@
 """What a model has learned about each column, as plain records."""
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -39,18 +39,22 @@ class OddsRatio(Record):
 
 class Explanation(Tagged):
     # By column, the largest first: the mean change in a row's probabilities, from 0 to 1, when
-    # the column is set to its typical value. A signal's columns go in runs, named "first to last".
+    # the column is set to its typical value. Very many columns go in runs, named "first to last".
     importance: dict[str, float] = {}
     effects: tuple[Effect, ...] = ()  # of a table's columns, in the same order
     odds_ratios: tuple[OddsRatio, ...] = ()
-    typical: tuple[float, ...] = ()  # an encoded row of medians and commonest categories
+    # An encoded row of medians and commonest categories, with None for a mostly empty column.
+    typical: tuple[float | None, ...] = ()
     signal: bool = False  # whether the columns are many of one kind, such as a spectrum's
+    leading: tuple[str, ...] = ()  # columns of a wide table that are never in a run
 
     def spans(self, encoding: Encoding) -> dict[str, slice]:
         """The features behind each name in `importance`."""
         spans = column_spans(encoding)
-        count = min(len(spans), _MAX_SIGNAL_SPANS if self.signal else _MAX_SPANS)
-        ends = ((run[0], run[-1]) for run in np.array_split(np.array([*spans], object), count))
+        names, count = [*spans], min(len(spans), _MAX_SIGNAL_SPANS if self.signal else _MAX_SPANS)
+        alone = np.flatnonzero(np.isin(names, self.leading))
+        cuts = sorted({*np.arange(count + 1) * len(names) // count, *alone, *alone + 1})
+        ends = ((names[start], names[end - 1]) for start, end in pairwise(cuts))
         return {
             first if first == last else f"{first} to {last}": slice(
                 spans[first].start, spans[last].stop

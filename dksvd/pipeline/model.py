@@ -117,7 +117,8 @@ class Model(Stored, FittedClassifier):
                 "this model cannot explain rows: it was trained on images, without labels, or by "
                 "release 0.1.0"
             )
-        spans, typical = self.explanation.spans(self.encoding), np.array(self.explanation.typical)
+        spans = self.explanation.spans(self.encoding)
+        typical = np.array(self.explanation.typical, float)
         decide, parts = decision_rule(self.encoding.classes, threshold), [np.empty((len(spans), 0))]
 
         def added(logits: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ _PREDICTIONS, _SIGNAL_PREDICTIONS, _MAX_ROWS = 30_000, 3000, 2000
 _MIN_NOISE = 0.25  # a row's changes have a length of one at most, and most are far shorter
 _MAX_EFFECTS, _MAX_CLASSES = 24, 12  # no one reads more curves
 _MIN_GAPS = 0.005  # a smaller share of empty cells may be the noise alone
+_MIN_TYPICAL_SHARE = 0.5  # of rows with a value; with fewer, the typical cell is empty
 _LEVELS, _BACKGROUND_ROWS = np.linspace(0.02, 0.98, 17), 16
 
 
@@ -37,8 +38,11 @@ def wanted(state: State) -> bool:
 def explain(site: Site, state: State) -> Summing[State]:
     """A column's importance is how far the rows' probabilities move when it is made typical."""
     ensemble, typical, table = make_ensemble(site.job, state), _typical(state), state.get(Quantiles)
+    # A box that is ticked or left blank has only one value, so only a blank shows what it adds.
+    typical[state[Moments].present < _MIN_TYPICAL_SHARE] = np.nan
     explanation = (state.get(Explanation) or Explanation()).replace(
-        typical=typical.tolist(), signal=table is None
+        typical=[None if np.isnan(value) else value for value in typical.tolist()],
+        signal=table is None,
     )
     spans = explanation.spans(state.encoding)
     rows = min(_MAX_ROWS, (_PREDICTIONS if table else _SIGNAL_PREDICTIONS) / len(spans))

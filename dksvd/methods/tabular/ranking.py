@@ -12,6 +12,7 @@ from dksvd.engine.rows import batch_limit
 from dksvd.engine.site import Site
 from dksvd.engine.stage import Stage, Summing
 from dksvd.engine.state import Census, State
+from dksvd.models.explanation import Explanation
 from dksvd.models.quantiles import Quantiles
 from dksvd.steps.relevance import QUARTILES, measure_relevance
 
@@ -20,6 +21,7 @@ _MIN_COLUMNS = 100  # among fewer, the estimated penalties and the trees soon fi
 # and the other columns' effects hide about half of that.
 _SQUARED_WEIGHT_PER_EVIDENCE = 4
 _MIN_EVIDENCE = 0.01  # so that every penalty is finite
+_LEADING = 32  # so many columns are explained one by one, however wide the table
 
 
 class Ranking(Tagged):
@@ -45,6 +47,8 @@ def _rank(site: Site, state: State) -> Summing[State]:
     impurity = 1 - ((census.counts / census.counts.sum()) ** 2).sum()
     squares = _SQUARED_WEIGHT_PER_EVIDENCE * np.maximum(evidence, _MIN_EVIDENCE)
     precisions, others = rate * census.training.sum() * impurity / squares, width - len(evidence)
+    leading = [state.encoding.columns.numbers[at] for at in np.argsort(-evidence)[:_LEADING]]
     return state.having(
-        Ranking(evidence=np.pad(evidence, (0, others)), precisions=np.pad(precisions, (0, others)))
+        Ranking(evidence=np.pad(evidence, (0, others)), precisions=np.pad(precisions, (0, others))),
+        Explanation(leading=leading),
     )
