@@ -66,8 +66,18 @@ def test_the_few_columns_that_matter_are_found_and_named():
     assert {*[*model.explanation.importance][:3]} == {"c7", "c300", "c555"}
 
 
-def evidence(x, y, noise):
-    quartiles = np.tile([-0.67, 0, 0.67], (x.shape[1], 1))
+def before_and_after(random, rows):
+    x, change = random.normal(size=(rows, 150)), random.normal(size=rows)
+    x[:, 1] = x[:, 0] + 0.1 * change
+    return x * np.geomspace(1e-3, 1e3, 150), 8 * change
+
+
+def test_columns_that_matter_only_together_are_not_ranked_away():
+    assert trained_and_tested(before_and_after, 1500, method="logistic", protection="none")[1] > 0.9
+
+
+def evidence(x, y, noise, quartiles=(-0.67, 0, 0.67)):
+    quartiles = np.tile(quartiles, (x.shape[1], 1))
     step = measure_relevance(x, y, np.ones(y.max() + 1, bool), quartiles)
     counts = next(step).values
     with pytest.raises(StopIteration) as end:
@@ -84,3 +94,14 @@ def test_neither_luck_nor_noise_makes_a_column_relevant(shares, noise):
     x[:, 1], x[:, 2], x[5:, 3] = 0, np.nan, 0
     found = evidence(x, y, noise)
     assert found[0] > 50 and found[1:].max() < 16 and found[1:].mean() < 1
+
+
+def test_a_value_that_fills_all_quartiles_is_told_from_those_on_either_side():
+    y = (np.arange(1000) < 200).astype(int)
+    assert evidence(np.column_stack([2.0 - y, 2.0 + y]), y, 1, (2, 2, 2)).min() > 500
+
+
+def test_the_order_of_many_classes_hides_no_column():
+    y = np.arange(1600) % 16
+    x = np.column_stack([y < 8, y % 2]) * 2.0 - 1
+    assert evidence(x, y, 1).min() > 100

@@ -10,7 +10,7 @@ from dksvd.engine.stage import Summing
 
 QUARTILES = 0.25, 0.5, 0.75
 _BINS = 6  # four between the quartiles, one for zero, which often means absent, and one for gaps
-_MAX_GROUPS = 8  # more classes than this share their counts
+MAX_GROUPS = 8  # more classes than this share their counts
 _EVIDENCE_GRID, _EM_STEPS = np.append(0, 2.0 ** np.arange(-2, 16, 0.5)), 100
 _MIN_STATISTIC = 0.01  # a constant column has none, and no logarithm
 
@@ -22,11 +22,16 @@ def measure_relevance(
 
     values is (rows, columns), with NaN where missing, and quartiles is (columns, 3).
     """
-    width, groups = values.shape[1], min(_MAX_GROUPS, learned.sum())
-    bins = sum((values > edge).view(np.uint8) for edge in quartiles.T.astype(values.dtype))
-    bins = np.where(values == 0, np.uint8(_BINS - 2), bins)
+    width, groups = values.shape[1], min(MAX_GROUPS, learned.sum())
+    lower, median, upper = quartiles.T.astype(values.dtype)
+    # With ≥ at the median, a value that fills all three quartiles still has a bin of its own.
+    bins = (values > lower).view(np.uint8) + (values >= median) + (values > upper)
+    bins[values == 0] = _BINS - 2
     bins[np.isnan(values)] = _BINS - 1
-    group = np.where(learned, (np.cumsum(learned) - 1) % groups, -1)[labels]
+    # Classes share a group at random, since their order may follow the very columns that tell.
+    of_classes = np.full(len(learned), -1)
+    of_classes[learned] = np.random.default_rng(0).permutation(learned.sum()) % groups
+    group = of_classes[labels]
     counts = np.zeros((width, groups, _BINS))
     for number in range(groups):
         cells = bins[group == number] + _BINS * np.arange(width)

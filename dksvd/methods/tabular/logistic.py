@@ -169,7 +169,9 @@ def _start_straight(state: State) -> State:
 def _start(state: State, design: Design, by_role: dict[Role, float]) -> State:
     """The model that gives every row the classes' shares."""
     outputs, penalties = Outputs(state[Census]), np.array([by_role[own] for own in design.roles])
-    if (ranking := state.get(Ranking)) and isinstance(basis := design.extractor, PiecewiseLinear):
+    # A Hessian would estimate the penalties better, as it sees columns that matter only together.
+    basis, ranking = design.extractor, state.get(Ranking)
+    if ranking and isinstance(basis, PiecewiseLinear) and basis.width > MAX_HESSIAN_WIDTH:
         factors = np.maximum(1, ranking.precisions[basis.source] / by_role[Role.LINE])
         penalties *= np.where(design.roles == Role.CONSTANT, 1, factors)
     model = LinearClassifier(

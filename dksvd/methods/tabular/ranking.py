@@ -14,13 +14,12 @@ from dksvd.engine.stage import Stage, Summing
 from dksvd.engine.state import Census, State
 from dksvd.models.explanation import Explanation
 from dksvd.models.quantiles import Quantiles
-from dksvd.steps.relevance import QUARTILES, measure_relevance
+from dksvd.steps.relevance import MAX_GROUPS, QUARTILES, measure_relevance
 
 _MIN_COLUMNS = 100  # among fewer, the estimated penalties and the trees soon find their own way
 # A weight w on a standardised column gives it a χ² of w² × rows × Gini impurity / 2. Coarse bins
 # and the other columns' effects hide about half of that.
-_SQUARED_WEIGHT_PER_EVIDENCE = 4
-_MIN_EVIDENCE = 0.01  # so that every penalty is finite
+_SQUARED_WEIGHT = 4
 _LEADING = 32  # so many columns are explained one by one, however wide the table
 
 
@@ -45,8 +44,10 @@ def _rank(site: Site, state: State) -> Summing[State]:
     values = rows.features()[:, : len(quartiles)]
     evidence = yield from measure_relevance(values, rows.labels, census.learned, quartiles)
     impurity = 1 - ((census.counts / census.counts.sum()) ** 2).sum()
-    squares = _SQUARED_WEIGHT_PER_EVIDENCE * np.maximum(evidence, _MIN_EVIDENCE)
-    precisions, others = rate * census.training.sum() * impurity / squares, width - len(evidence)
+    seen = min(1, (MAX_GROUPS - 1) / (census.learned.sum() - 1))  # of the classes' differences
+    squares = _SQUARED_WEIGHT * evidence / (rate * census.training.sum() * impurity * seen)
+    # Columns may matter only together, so those without evidence keep one squared logit in all.
+    precisions, others = 1 / np.maximum(squares, 1 / len(evidence)), width - len(evidence)
     leading = [state.encoding.columns.numbers[at] for at in np.argsort(-evidence)[:_LEADING]]
     return state.having(
         Ranking(evidence=np.pad(evidence, (0, others)), precisions=np.pad(precisions, (0, others))),
