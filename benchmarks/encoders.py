@@ -160,7 +160,7 @@ def encoding(setup: Setup) -> Rows:
         (DINO, "image", paths, pictures, folder),
     ):
         reading = make_reading(encoder=name, text="text" if kind == "text" else None)
-        network = Pretrained(chosen_weights(name, reading.cache), kind)
+        network = Pretrained(chosen_weights(name, None), kind)
 
         def ours(network: Pretrained = network, items: Any = items) -> None:
             with tempfile.TemporaryDirectory() as own, open_cache(Path(own), "timed") as cache:

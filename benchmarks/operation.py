@@ -40,7 +40,7 @@ _TABLE_COMMANDS = {
     "`predict`": "predict {at}.dksvd {at}.parquet --out {at}.csv",
     "`predict --explain`": "predict {at}.dksvd {at}.parquet --explain --out {at}.csv",
     "`evaluate`": "evaluate {at}.dksvd {at}.parquet",
-    "`describe`": "describe {at}.parquet --label outcome --out {at}.html",
+    "`describe`": "describe {at}.parquet --label outcome --out {at}-cohort.html",
     "`report`": "report {at}.dksvd --out {at}.html",
 }
 
