@@ -35,9 +35,12 @@ def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _use_onednn(model: torch.nn.Module) -> None:
-    """On AMD's processors, its matrix product is twice as fast as the one that torch would use."""
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (x86 and torch.backends.mkldnn.is_available()):
+    """On AMD's processors with AVX-512, its matrix product is twice as fast as torch's usual one.
+
+    With only AVX2 it gains nothing, and converting the tensors makes a network a fifth slower.
+    """
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not (wide and torch.backends.mkldnn.is_available()):
         return
 
     def linear(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
